@@ -1,0 +1,92 @@
+"""Attributes a native step's time to its ops.
+
+    python benchmarks/profile_step.py MODEL [--kernels cpu.avx2] [--cases 1x1@128 16x1@192 1x512@256]
+
+A case is SEQUENCES x NEW TOKENS @ TOKENS ALREADY CACHED.
+"""
+
+import argparse
+import re
+import statistics
+import time
+from array import array
+from collections import defaultdict
+
+import numpy as np
+
+from firstlight.config.resolve import resolve
+from firstlight.engine.start import Started, start
+from firstlight.kernels import ops
+from firstlight.runner.batching import BatchBuilder, Draw
+from firstlight.scheduler.scheduler import blocks_for
+
+
+def label(op: ops.Op) -> str:
+    if isinstance(op, ops.Linear):
+        return f"{op.slot} {op.x.width}>{sum(matrix.outputs for matrix in op.matrices)}"
+    return op.slot
+
+
+def work(op: ops.Op, sequences: int, new: int, cached: int) -> tuple[float, float]:
+    """The bytes that an op must read from memory, and its floating-point operations."""
+    if isinstance(op, ops.Linear):
+        rows = sequences * (1 if op.x.selected else new)
+        weights = sum(matrix.outputs * matrix.inputs for matrix in op.matrices)
+        return sum(matrix.size(2) for matrix in op.matrices), 2 * rows * weights
+    if isinstance(op, ops.Attention):
+        seen = sequences * new * (cached + (new + 1) / 2)
+        return sequences * (cached + new) * op.heads.keys * op.heads.dim * 4, 4 * seen * op.heads.queries * op.heads.dim
+    return 0, 0
+
+
+def profile(started: Started, case: str, seconds: float, draw: Draw, brief: bool) -> None:
+    sequences, new, cached = map(int, re.split("[x@]", case))
+    runner, program = started.engine.workers.runner, started.plan.model.program
+    builder, blocks = BatchBuilder(), blocks_for(cached + new)
+    random = np.random.default_rng(0)
+    for sequence in range(sequences):
+        table = array("i", range(sequence * blocks, (sequence + 1) * blocks))
+        for first in range(0, cached, ops.BLOCK_TOKENS):  # one token a block puts real pages under the cache
+            filler = BatchBuilder()
+            filler.add([1], first, table, [])
+            runner.step(filler.build()) if first % 256 == 0 or cached < 2048 else None
+        builder.add(random.integers(1000, 40000, new).tolist(), cached, table, [draw])
+    batch = builder.build()
+    runner.step(batch)
+    rounds, walls, began = [], [], time.perf_counter()
+    while len(rounds) < 3 or time.perf_counter() - began < seconds:
+        runner.executable.seconds = np.zeros(len(program.ops))
+        before = time.perf_counter()
+        runner.step(batch)
+        walls.append(time.perf_counter() - before)
+        rounds.append(runner.executable.seconds)
+    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    for op, spent in zip(program.ops, np.median(rounds, axis=0), strict=True):
+        for name in ("all ops", label(op)):
+            totals[name] += (spent, *work(op, sequences, new, cached))
+    wall = statistics.median(walls)
+    print(f"{case}: {wall * 1e3:.2f} ms a step, {sequences * new / wall:.1f} tokens/s")
+    for name, (spent, size, flops) in sorted(totals.items(), key=lambda item: -item[1][0])[: 0 if brief else None]:
+        rates = f"{size / spent / 1e9:7.1f} GB/s {flops / spent / 1e9:7.0f} GFLOP/s" if size else ""
+        print(f"  {name:26}{spent * 1e3:9.3f} ms {spent / wall:6.1%}{rates}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--kernels", default="cpu")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--cases", nargs="+", default=["1x1@128", "16x1@192", "1x512@256"])
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each case")
+    parser.add_argument("--top-p", type=float, help="sample, instead of taking the best token")
+    parser.add_argument("--brief", action="store_true", help="totals only")
+    given = parser.parse_args()
+    settings = {"kernels": given.kernels, "threads": given.threads, "max_num_batched_tokens": 2048, "log_level": "error"}
+    started = start(resolve({"model": given.model, **settings}))
+    draw = Draw(temperature=1, top_p=given.top_p) if given.top_p else Draw()
+    for case in given.cases:
+        profile(started, case, given.seconds, draw, given.brief)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,11 @@
+// Arithmetic that both AVX-512 kernel sets share.
+#pragma once
+
+constexpr int LANES = 16;
+constexpr int ACCUMULATORS = 24;
+#include "../ops/vector.h"
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+// The masked forms compile to the same instructions, without GCC 12's false warning about an unset register.
+INLINE Floats maximum(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+INLINE bool any_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0; }

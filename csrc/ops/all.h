@@ -1,0 +1,28 @@
+// Every op, built from the including instruction set's primitives.
+#pragma once
+// clang-format off
+#include "math.h"
+#include "tile.h"
+#include "rowwise.h"
+#include "linear.h"
+#include "cache.h"
+#include "rope.h"
+#include "attention.h"
+#include "sample.h"
+// clang-format on
+
+template <class Arguments, void (*OP)(Pool&, const Arguments&, const FlBatch&)>
+void untyped(Pool& pool, const void* arguments, const FlBatch& batch) {
+  OP(pool, *static_cast<const Arguments*>(arguments), batch);
+}
+
+// In the order of FlOpKind.
+constexpr KernelSet KERNELS = {{
+    untyped<FlEmbed, embed>,
+    untyped<FlNorm, norm>,
+    untyped<FlLinear, linear>,
+    untyped<FlRope, rope>,
+    untyped<FlAttention, attention>,
+    untyped<FlSelect, select_rows>,
+    untyped<FlSample, sample>,
+}};

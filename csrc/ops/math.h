@@ -1,0 +1,57 @@
+// Element-wise functions and reductions, each with one fixed order of operations.
+#pragma once
+
+// Folds the upper half of the lanes onto the lower until one is left.
+template <int WIDTH = LANES / 2, class Combine>
+INLINE float fold(Floats values, const Combine& combine) {
+  if constexpr (WIDTH == 0) {
+    return values[0];
+  } else {
+    Floats partner;
+    UNROLL for (int lane = 0; lane < LANES; ++lane) partner[lane] = values[lane ^ WIDTH];
+    return fold<WIDTH / 2>(combine(values, partner), combine);
+  }
+}
+
+INLINE float sum_of(Floats values) {
+  return fold(values, [](Floats a, Floats b) INLINE_LAMBDA { return a + b; });
+}
+
+INLINE float maximum_of(Floats values) {
+  return fold(values, [](Floats a, Floats b) INLINE_LAMBDA { return maximum(a, b); });
+}
+
+// 2^x for x up to 127, with a relative error under 3e-7. It is exactly 1 at 0, and exactly 0 from -127 down.
+INLINE Floats power_of_two(Floats x) {
+  const Floats rounder = splat(0x1.8p23f + 127);  // leaves the biased exponent in the low bits
+  x = maximum(splat(-127), x);
+  const Floats shifted = x + rounder, fraction = x - (shifted - rounder);
+  Floats series = multiply_add(splat(1.3264727e-3f), fraction, splat(9.6715129e-3f));
+  series = multiply_add(series, fraction, splat(5.5507337e-2f));
+  series = multiply_add(series, fraction, splat(2.4022242e-1f));
+  series = multiply_add(series, fraction, splat(6.9314698e-1f));
+  return multiply_add(series, fraction, splat(1)) * (Floats)((Words)shifted << 23);
+}
+
+INLINE Floats silu(Floats x) { return x / (1.0f + power_of_two(-maximum(splat(-126), x * LOG2_E))); }
+
+// `count` is a whole number of vectors; `width` of the values are real and the rest are zero.
+INLINE float inverse_rms(const float* values, int64_t count, int64_t width, float eps) {
+  Floats squares{};
+  for (int64_t at = 0; at < count; at += LANES) {
+    const Floats part = load<Floats>(values + at);
+    squares = multiply_add(part, part, squares);
+  }
+  return 1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + eps);
+}
+
+INLINE void store_values(float* to, Floats values) { store(to, values); }
+INLINE void store_values(Bf16* to, Floats values) { store(to, narrow(values)); }
+
+INLINE void convert_value(float* to, Bf16 value) { *to = widen(value); }
+INLINE void convert_value(Bf16* to, Bf16 value) { *to = value; }
+
+// BF16 activations as the inputs that `dot` takes.
+INLINE void stage_inputs(Input* to, const Bf16* from, int64_t count) {
+  for (int64_t at = 0; at < count; ++at) convert_value(to + at, from[at]);
+}

@@ -1,0 +1,41 @@
+// Ops that treat each row alone.
+#pragma once
+
+template <class Body>
+INLINE void for_each_row(Pool& pool, int64_t rows, const Body& body) {
+  constexpr int ROWS_PER_TASK = 8;
+  parallel_for(pool, divide_up(rows, ROWS_PER_TASK), [&](int64_t task, int) {
+    for (int64_t row = task * ROWS_PER_TASK; row < smaller(rows, (task + 1) * ROWS_PER_TASK); ++row) body(row);
+  });
+}
+
+// The table is packed like any matrix, so a tied output layer shares its memory.
+void embed(Pool& pool, const FlEmbed& op, const FlBatch& batch) {
+  for_each_row(pool, batch.token_count, [&](int64_t row) {
+    const int64_t token = batch.tokens[row];
+    const Bf16* pairs = reinterpret_cast<const Bf16*>(op.table.codes) +
+                        token / FL_STRIP * op.table.depth * FL_STRIP + token % FL_STRIP * 2;
+    float* out = row_of<float>(op.out, row);
+    for (int64_t at = 0; at < op.table.depth; at += 2) {
+      out[at] = widen(pairs[at * FL_STRIP]);
+      out[at + 1] = widen(pairs[at * FL_STRIP + 1]);
+    }
+  });
+}
+
+void norm(Pool& pool, const FlNorm& op, const FlBatch& batch) {
+  const int64_t count = round_up(op.in.width, LANES);
+  for_each_row(pool, rows_of(op.in, batch), [&](int64_t row) {
+    const float* in = row_of<float>(op.in, row);
+    Bf16* out = row_of<Bf16>(op.out, row);
+    const float scale = inverse_rms(in, count, op.in.width, static_cast<float>(op.eps));
+    for (int64_t at = 0; at < count; at += LANES)
+      store_values(out + at, load<Floats>(in + at) * scale * load<Floats>(op.weight + at));
+  });
+}
+
+void select_rows(Pool& pool, const FlSelect& op, const FlBatch& batch) {
+  for_each_row(pool, batch.selected_count, [&](int64_t row) {
+    __builtin_memcpy(row_of<uint8_t>(op.out, row), row_of<uint8_t>(op.in, batch.selected[row]), op.in.stride);
+  });
+}

@@ -1,0 +1,106 @@
+// The register tile under every matrix product: a few rows of inputs against a few strips of weights.
+// Inputs are broadcast and each sum runs down the depth in order, so no result depends on the tile's shape.
+#pragma once
+
+constexpr int PANEL_STRIPS = 4;
+constexpr int PANEL = PANEL_STRIPS * FL_STRIP;
+constexpr int TILE_ROWS = ACCUMULATORS / PARTS < 6 ? ACCUMULATORS / PARTS : 6;
+
+constexpr int strips_at_once(int rows) {
+  const int fit = ACCUMULATORS / (rows * PARTS);
+  return fit >= PANEL_STRIPS ? PANEL_STRIPS : fit >= 2 ? 2 : 1;
+}
+
+struct Bf16Weights {
+  static constexpr int DEPTH = 2, BITS = 16;
+  static constexpr float GAIN = 1;
+};
+
+template <class Format>
+constexpr int64_t strip_bytes(int64_t depth) {
+  return depth * (FL_STRIP * Format::BITS / 8);
+}
+
+// Where to prefetch while a tile runs: `distance` bytes from each strip's start, moving `pace` bytes for every
+// 64 that the tile reads. Several tiles over the same weights share the next chunk between them that way.
+struct Ahead {
+  int64_t distance = 0, pace = 64;
+  int64_t skew = 0;  // added for each further strip, when the tile reads a copy with another stride
+};
+
+// Prefetch addresses may lie outside any object, so they are formed as integers.
+INLINE void prefetch(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
+}
+
+template <int ROWS, int STRIPS>
+struct Tile {
+  static constexpr int VECTORS = STRIPS * PARTS;
+  Floats sums[ROWS][VECTORS];
+
+  template <class Visit>
+  INLINE void each(const Visit& visit) {
+    UNROLL for (int row = 0; row < ROWS; ++row)
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector) visit(sums[row][vector], row, vector * LANES);
+  }
+
+  INLINE void clear() {
+    each([](Floats& sum, int, int) INLINE_LAMBDA { sum = Floats{}; });
+  }
+
+  INLINE void read(const float* from, int64_t stride) {
+    each([&](Floats& sum, int row, int column) INLINE_LAMBDA { sum = load<Floats>(from + row * stride + column); });
+  }
+
+  INLINE void write(float* to, int64_t stride) {
+    each([&](Floats& sum, int row, int column) INLINE_LAMBDA { store(to + row * stride + column, sum); });
+  }
+
+  // Adds inputs[ROWS][depth] times the strips. `depth` is a multiple of 8.
+  template <class Format>
+  INLINE void multiply(const Input* inputs, int64_t stride, const uint8_t* const* strips, int64_t depth, Ahead& ahead) {
+    constexpr int LINE_DEPTH = 64 / strip_bytes<Format>(1);
+    for (int64_t at = 0; at < depth; at += LINE_DEPTH, ahead.distance += ahead.pace) {
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) prefetch(strips[strip], strip * ahead.skew + ahead.distance);
+      UNROLL for (int unit = 0; unit < LINE_DEPTH; unit += Format::DEPTH)
+        add_unit(Format{}, inputs + at + unit, stride, strips, strip_bytes<Format>(at + unit));
+    }
+  }
+
+ private:
+  INLINE void add_unit(Bf16Weights, const Input* inputs, int64_t stride, const uint8_t* const* strips, int64_t offset) {
+    UNROLL for (int step = 0; step < 2 / STEP_DEPTH; ++step) {
+      Operand weights[VECTORS];
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector)
+        weights[vector] = bf16_operand(strips[vector / PARTS] + offset + vector % PARTS * LANES * 4, step);
+      UNROLL for (int row = 0; row < ROWS; ++row) {
+        const Operand input = broadcast(inputs + row * stride + step);
+        UNROLL for (int vector = 0; vector < VECTORS; ++vector)
+          sums[row][vector] = dot(sums[row][vector], input, weights[vector]);
+      }
+    }
+  }
+
+  template <class Format>
+  INLINE void add_unit(Format, const Input* inputs, int64_t stride, const uint8_t* const* strips, int64_t offset) {
+    constexpr int STEPS = Format::DEPTH / STEP_DEPTH;
+    UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+      Operand weights[STEPS];
+      Format::decode(strips[vector / PARTS] + offset + vector % PARTS * strip_bytes<Format>(Format::DEPTH) / PARTS,
+                     weights);
+      UNROLL for (int step = 0; step < STEPS; ++step)
+        UNROLL for (int row = 0; row < ROWS; ++row)
+          sums[row][vector] = dot(sums[row][vector], broadcast(inputs + row * stride + step * STEP_DEPTH), weights[step]);
+    }
+  }
+};
+
+// Covers `strips` strips with tiles of `rows` rows: body(rows, strips in the tile, first strip), sizes as constants.
+template <int MAX_ROWS, class Body>
+INLINE void for_each_tile(int64_t rows, int64_t strips, const Body& body) {
+  with_constant<MAX_ROWS>(rows, [&](auto height) INLINE_LAMBDA {
+    constexpr int WIDEST = strips_at_once(decltype(height)::value);
+    for (int64_t first = 0; first < strips; first += WIDEST)
+      with_constant<WIDEST>(strips - first, [&](auto width) INLINE_LAMBDA { body(height, width, first); });
+  });
+}

@@ -1,0 +1,47 @@
+// The one thread pool. The caller works too, and a job ends when its tasks do, whichever threads ran them,
+// so a thread that is asleep or descheduled holds nobody up unless it is inside a task.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+// Only declarations here: an inline body would be compiled once for each instruction set, and the linker
+// could hand the AVX-512 copy to a CPU that lacks it.
+class Pool {
+ public:
+  using Task = void (*)(const void* context, int64_t task, int thread);
+
+  explicit Pool(int threads);
+  ~Pool();
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  int threads() const;
+  // Thread t starts on the t-th equal share of the tasks, in order, then steals from the ends of the others.
+  void run(int64_t tasks, Task task, const void* context);
+
+  // Scratch memory is 64-byte aligned, and its content lasts until the next reserve. Not for use inside a task.
+  void reserve_private(size_t bytes);
+  uint8_t* reserve_shared(size_t bytes);
+  uint8_t* private_scratch(int thread) const;
+
+ private:
+  struct State;
+  State* state_;
+};
+
+// Flushes denormals on this thread while it lives. Every thread must round alike for results to repeat.
+class FlushDenormals {
+ public:
+  FlushDenormals();
+  ~FlushDenormals();
+
+ private:
+  uint64_t saved_;
+};
+
+template <class Body>
+static inline void parallel_for(Pool& pool, int64_t tasks, const Body& body) {
+  pool.run(
+      tasks, [](const void* context, int64_t task, int thread) { (*static_cast<const Body*>(context))(task, thread); },
+      &body);
+}

@@ -1,0 +1,50 @@
+// The tape player, and the choice of instruction set.
+#include <chrono>
+#include <cstring>
+#include <exception>
+#include <new>
+
+#include "kernel_set.h"
+
+int64_t fl_abi_version() { return FL_ABI_VERSION; }
+
+const void* fl_kernels(const char* instruction_set) {
+  const auto asked = [&](const char* name) { return std::strcmp(instruction_set, name) == 0; };
+#if defined(__x86_64__)
+  // These built-ins also check that the operating system saves the wide registers.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+  const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+  if (asked("avx512bf16") && bf16) return &AVX512BF16_KERNELS;
+  if (asked("avx512") && avx512) return &AVX512_KERNELS;
+  if (asked("avx2") && avx2) return &AVX2_KERNELS;
+#endif
+  return asked("plain") ? &PLAIN_KERNELS : nullptr;
+}
+
+void* fl_pool_create(int64_t threads) {
+  try {
+    return new Pool(static_cast<int>(threads));
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+void fl_pool_destroy(void* pool) { delete static_cast<Pool*>(pool); }
+
+int64_t fl_play(void* pool, const FlOp* ops, int64_t count, const FlBatch* batch, double* seconds) {
+  using Clock = std::chrono::steady_clock;
+  const FlushDenormals flush;
+  try {
+    for (int64_t index = 0; index < count; ++index) {
+      const FlOp& op = ops[index];
+      const auto began = seconds ? Clock::now() : Clock::time_point();
+      static_cast<const KernelSet*>(op.kernels)->run[op.kind](*static_cast<Pool*>(pool), op.arguments, *batch);
+      if (seconds) seconds[index] += std::chrono::duration<double>(Clock::now() - began).count();
+    }
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+  return 0;
+}

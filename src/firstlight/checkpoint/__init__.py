@@ -1,0 +1,1 @@
+"""Finding a checkpoint, reading its headers and naming its layout."""

@@ -1,0 +1,80 @@
+"""config.json, in the spellings of both transformers 4 and 5."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from firstlight.checkpoint.files import Json
+from firstlight.errors import Cause, StartError
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Config:
+    """Typed access to a config, with errors that name the key. A null counts as absent."""
+
+    values: Json
+
+    def optional(self, key: str, kind: type[Value]) -> Value | None:
+        if self.values.get(key) is None:
+            return None
+        try:
+            return msgspec.convert(self.values[key], kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise self.invalid(key, str(error).replace("`", "").lower()) from error
+
+    def get(self, key: str, default: Value) -> Value:
+        value = self.optional(key, type(default))
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        """A size that the model cannot do without."""
+        value = self.optional(key, int)
+        value = default if value is None else value
+        if value is None or not 0 < value < 2**31:
+            raise self.invalid(key, "a positive whole number is needed")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.optional(key, float)
+        value = default if value is None else value
+        if value is None or not 0 < value < 1e30:
+            raise self.invalid(key, "a positive number is needed")
+        return value
+
+    def section(self, key: str) -> "Config":
+        return Config(self.optional(key, dict) or {})
+
+    def invalid(self, key: str, problem: str) -> StartError:
+        message = f"config.json has {key} = {self.values.get(key)!r:.80}: {problem}."
+        return StartError(Cause.CHECKPOINT_CORRUPT, message, "restore the model's config.json, or check --hf-overrides")
+
+    @property
+    def dtype(self) -> str | None:
+        own = self.optional("dtype", str) or self.optional("torch_dtype", str)
+        return own or (self.section("text_config").dtype if self.values.get("text_config") else None)
+
+    @property
+    def rope(self) -> "Config":
+        """Rope's settings in one place. `rope_scaling` wins over `rope_parameters`, as it does in transformers."""
+        newer, older = self.section("rope_parameters").values, self.section("rope_scaling").values
+        theta = older.get("rope_theta") or self.values.get("rope_theta") or newer.get("rope_theta")
+        chosen = older or newer
+        kind = chosen.get("rope_type") or chosen.get("type") or "default"
+        return Config(chosen | {"rope_type": kind, "rope_theta": chosen.get("rope_theta") or theta})
+
+
+def with_overrides(values: Json, overrides: Json) -> Json:
+    """Apply --hf-overrides. Sections merge key by key, so an override of rope keeps the model's base."""
+    merged: dict[str, Any] = dict(values)
+    for key, value in overrides.items():
+        both_sections = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = with_overrides(merged[key], value) if both_sections else value
+    # An override in the newer spelling must not lose to the file's older one.
+    if "rope_theta" in overrides and isinstance(merged.get("rope_parameters"), dict):
+        merged["rope_parameters"] = merged["rope_parameters"] | {"rope_theta": overrides["rope_theta"]}
+    if "rope_parameters" in overrides and "rope_scaling" not in overrides:
+        merged.pop("rope_scaling", None)
+    return merged

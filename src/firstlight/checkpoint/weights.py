@@ -1,0 +1,70 @@
+"""A model's weights by module name, whatever format they are stored in."""
+
+from typing import NoReturn, Protocol
+
+import numpy as np
+
+from firstlight.checkpoint.formats.base import Format
+from firstlight.checkpoint.store import FLOATS, TensorStore
+from firstlight.kernels.weights import Codes, Matrix, Vector
+
+
+class Weights(Protocol):
+    """Asking checks the name and the shape. Nothing is read until a back end calls `read` on the answer."""
+
+    def linear(self, module: str, outputs: int, inputs: int) -> Matrix: ...
+
+    def table(self, name: str, *shape: int) -> Matrix:
+        """A tensor that is never quantized, with all but its first axis flattened."""
+
+    def vector(self, name: str, length: int) -> Vector: ...
+
+    def dismiss(self, prefix: str) -> None:
+        """Accept that the tensors under `prefix`, if there are any, go unused."""
+
+
+class StoredWeights:
+    def __init__(self, store: TensorStore, quantization: Format | None) -> None:
+        self._store, self._format = store, quantization
+        self.float_types: set[str] = set()
+
+    def linear(self, module: str, outputs: int, inputs: int) -> Matrix:
+        quantized = self._format.matrix(self._store, module, outputs, inputs) if self._format else None
+        return quantized or self.table(f"{module}.weight", outputs, inputs)
+
+    def table(self, name: str, *shape: int) -> Matrix:
+        tensor = self._store.take(name, FLOATS, shape)
+        self.float_types.add(tensor.dtype)
+        return Matrix(shape[0], int(np.prod(shape[1:])), lambda: Codes(tensor.read().reshape(shape[0], -1)))
+
+    def vector(self, name: str, length: int) -> Vector:
+        tensor = self._store.take(name, FLOATS, (length,))
+        return Vector(length, lambda: tensor.read().astype(np.float32))
+
+    def dismiss(self, prefix: str) -> None:
+        self._store.dismiss(prefix)
+
+
+def _absent() -> NoReturn:
+    raise RuntimeError("these weights are known only from config.json")
+
+
+class DeclaredWeights:
+    """The weights that a config.json implies: enough to plan with, though not to load."""
+
+    def __init__(self, quantization: Format | None) -> None:
+        self._format = quantization
+
+    def linear(self, module: str, outputs: int, inputs: int) -> Matrix:
+        if self._format is None or self._format.skips(module):
+            return Matrix(outputs, inputs, _absent)
+        return Matrix(outputs, inputs, _absent, *self._format.encoding(inputs))
+
+    def table(self, name: str, *shape: int) -> Matrix:
+        return Matrix(shape[0], int(np.prod(shape[1:])), _absent)
+
+    def vector(self, name: str, length: int) -> Vector:
+        return Vector(length, _absent)
+
+    def dismiss(self, prefix: str) -> None:
+        """There are no tensors to account for."""

@@ -1,0 +1,50 @@
+"""Picks the command, and turns failures into short messages and exit codes."""
+
+import difflib
+import importlib
+import os
+import sys
+import traceback
+
+from firstlight.errors import Cause, FirstlightError, StartError
+from firstlight.version import __version__
+
+COMMANDS = {
+    "serve": "Serve a model with the OpenAI API.",
+    "chat": "Talk to a model in the terminal.",
+}
+INTERRUPTED = 130
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:10}{about}" for name, about in COMMANDS.items())
+    return f"usage: firstlight COMMAND ...\n\n{commands}\n\n`firstlight COMMAND --help` lists a command's flags."
+
+
+def _run(arguments: list[str]) -> int:
+    command = arguments[0] if arguments else "--help"
+    if command in ("-h", "--help", "help", "-v", "--version"):
+        print(__version__ if "v" in command else _usage())
+        return 0
+    if command not in COMMANDS:
+        close = [f"did you mean `firstlight {name}`?" for name in difflib.get_close_matches(command, COMMANDS, 1)]
+        raise StartError(
+            Cause.BAD_ARGUMENT, f"There is no command {command!r}.", *close, f"use one of: {', '.join(COMMANDS)}"
+        )
+    status: int = importlib.import_module(f"firstlight.cli.{command}").run(arguments[1:])
+    return status
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # NumPy's own threads would only compete with the kernels'.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        return _run(arguments)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except FirstlightError as error:
+        if "--debug" in arguments:
+            traceback.print_exc()
+        print(error if isinstance(error, StartError) else f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, StartError) and error.cause is Cause.BAD_ARGUMENT else 1

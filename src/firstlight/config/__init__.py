@@ -1,0 +1,1 @@
+"""vLLM's flags, files and variables, turned into frozen settings."""

@@ -1,0 +1,71 @@
+"""Every setting that firstlight honours. A field is also a flag, a key of a settings file and a keyword of LLM."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from firstlight.config import values
+from firstlight.config.values import Parser, boolean, choice, json_object, quantity, text, texts, whole
+
+
+def option(default: Any, parse: Parser, about: str, *, short: str | None = None, secret: bool = False) -> Any:
+    metadata = {"parse": parse, "about": about, "short": short}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, repr=not secret, metadata=metadata)
+
+
+DTYPES = choice(
+    "auto", "bfloat16", "float16", "float32", half="float16", float="float32", bf16="bfloat16", fp16="float16"
+)
+LOG_LEVELS = choice("debug", "info", "warning", "error", "critical", trace="debug", warn="warning")
+
+
+@dataclass(frozen=True)
+class Settings:
+    # The model
+    model: str = option("", text, "A checkpoint's folder, or a hub id.")
+    tokenizer: str | None = option(None, text, "Take the tokenizer from this folder or hub id instead.")
+    revision: str | None = option(None, text, "The hub branch, tag or commit.")
+    tokenizer_revision: str | None = option(None, text, "The hub revision of --tokenizer.")
+    download_dir: str | None = option(None, text, "Where downloads are cached.")
+    hf_token: str | None = option(None, text, "The hub token; HF_TOKEN is used otherwise.", secret=True)
+    hf_overrides: dict[str, Any] = option({}, json_object, "Values that replace those of config.json.")
+    dtype: str = option("auto", DTYPES, "The compute type: auto, bfloat16, float16 or float32.")
+    quantization: str | None = option(None, text, "Must match the checkpoint, which decides.", short="-q")
+
+    # Devices and kernels
+    device: str = option("auto", choice("auto", "cpu"), "auto or cpu.")
+    kernels: str = option("auto", text, "Force a back end (cpu, torch) or one kernel set, such as cpu.avx2.")
+    threads: int | None = option(None, whole(1, 1024), "CPU threads; by default one a core, within affinity and quota.")
+
+    # Memory and batching
+    max_model_len: int | None = option(None, values.length, "The context length; by default the longest that fits.")
+    kv_cache_memory_bytes: int | None = option(None, quantity, "The size of the KV cache, such as 4G.")
+    gpu_memory_utilization: float = option(0.92, values.fraction, "The share of each GPU's memory to use.")
+    max_num_seqs: int = option(256, whole(), "The most sequences in one step.")
+    max_num_batched_tokens: int | None = option(None, quantity, "The most tokens in one step; 512 on a CPU.")
+    enable_prefix_caching: bool = option(True, boolean, "Reuse the cache of prompts that start alike.")
+    enable_chunked_prefill: bool = option(True, boolean, "Spread a long prompt over several steps.")
+    scheduling_policy: str = option("fcfs", choice("fcfs", "priority"), "fcfs, or priority (lower goes first).")
+
+    # Generation
+    seed: int = option(0, whole(0, 2**63), "Seeds the requests that bring no seed.")
+    generation_config: str = option("auto", text, "Sampling defaults: auto (the model's), vllm (none) or a folder.")
+    override_generation_config: dict[str, Any] = option({}, json_object, "Sampling defaults that replace the model's.")
+    max_logprobs: int = option(20, whole(-1), "The most alternatives that a request may ask for; -1 for no limit.")
+    chat_template: str | None = option(None, text, "A chat template, or its file, to use instead of the model's.")
+    default_chat_template_kwargs: dict[str, Any] = option({}, json_object, "Template variables for every request.")
+
+    # The server
+    host: str = option("127.0.0.1", text, "The address to listen on.")
+    port: int = option(8000, whole(0, 65535), "The port to listen on; 0 takes a free one.")
+    api_key: tuple[str, ...] = option((), texts, "Keys, one of which each request must bring.", secret=True)
+    served_model_name: tuple[str, ...] = option((), texts, "The model's names in the API.")
+    root_path: str = option("", str, "The path prefix under which a proxy serves the API.")
+    uvicorn_log_level: str = option("warning", LOG_LEVELS, "The HTTP server's log level; info logs each request.")
+    log_level: str = option("info", LOG_LEVELS, "firstlight's own log level.")
+    debug: bool = option(False, boolean, "Print tracebacks.")
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)

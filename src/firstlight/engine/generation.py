@@ -1,0 +1,128 @@
+"""One choice of one request: what to draw at each position, and what each drawn token means."""
+
+import hashlib
+
+from firstlight.config.sampling import GREEDY_BELOW
+from firstlight.engine.request import Delta, Request, Scored
+from firstlight.engine.text_kit import TextKit
+from firstlight.kernels.batch import NO_TOKEN, Samples
+from firstlight.runner.batching import Draw
+from firstlight.runner.logit_rules import LogitRules
+from firstlight.scheduler.sequence import Chunk, Sequence
+from firstlight.text.stream import TextStream
+
+NO_TOKEN_MESSAGE = (
+    "No token could be chosen: either the request's constraints rule out every token, or the model produced "
+    "numbers that are not finite (damaged weights, or an overflow in float16)."
+)
+
+
+def _scored(samples: Samples, row: int, count: int) -> Scored:
+    top = zip(samples.top_tokens[row, :count].tolist(), samples.top_logprobs[row, :count].tolist(), strict=True)
+    return Scored(int(samples.tokens[row]), float(samples.logprobs[row]), int(samples.ranks[row]), list(top))
+
+
+class Generation:
+    def __init__(self, request: Request, index: int, arrival: int, seed: int, text: TextKit) -> None:
+        prompt, params = request.prompt, request.params
+        self.request = request
+        self.sequence = Sequence(
+            tokens=list(prompt.tokens),
+            rank=(request.priority, arrival),
+            wanted=len(prompt.tokens) - 1 if params.prompt_logprobs is None else 0,
+            salts={0: b"salt:" + prompt.cache_salt.encode()} if prompt.cache_salt else {},
+        )
+        self.finish_reason: str | None = None
+        self._params, self._tokenizer = params, text.tokenizer
+        self._seed = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little")
+        self._end_tokens = [] if params.ignore_eos else text.end_tokens
+        self._stop_tokens = {*self._end_tokens, *(params.stop_token_ids or ())}
+        self._rules: LogitRules | None = None
+        if LogitRules.apply_to(params):
+            self._rules = LogitRules(params, prompt.tokens, self._stop_tokens, request.bad_words)
+        self._text = TextStream(list(params.stop or ()), params.include_stop_str_in_output)
+        self._delta = Delta(request, index)
+
+    @property
+    def generated(self) -> int:
+        return len(self.sequence.tokens) - len(self.request.prompt.tokens)
+
+    def draws(self, chunk: Chunk) -> list[Draw]:
+        """What to do with the logits of each of the chunk's wanted rows."""
+        known, end = self.sequence.tokens, chunk.start + len(chunk.tokens)
+        draws, rules = [], self._rules
+        for position in range(end - chunk.wanted, end):
+            if position + 1 < len(known):
+                draws.append(Draw(logprobs=self._params.prompt_logprobs or 0, target=known[position + 1]))
+                continue
+            if rules and position >= len(known):
+                rules = rules.fork()
+                rules.accept(chunk.tokens[position - chunk.start])
+            draws.append(self._draw(position, rules))
+        return draws
+
+    def _draw(self, position: int, rules: LogitRules | None) -> Draw:
+        """The key depends on the seed and the position alone, so batching and drafts cannot change a draw."""
+        params = self._params
+        return Draw(
+            key=(self._seed + position * 0xD1342543DE82EF95) % 2**64,
+            temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            top_k=min(max(params.top_k, 0), 2**31 - 1),
+            logprobs=-1 if params.logprobs is None else params.logprobs,
+            mask=self.request.allowed,
+            edits=rules.edits() if rules else None,
+        )
+
+    def absorb(self, chunk: Chunk, samples: Samples, first_row: int) -> None:
+        """Take in the results of the draws that `draws` gave for this chunk."""
+        end, before = chunk.start + len(chunk.tokens), self.generated
+        for row, position in enumerate(range(end - chunk.wanted, end), first_row):
+            token = int(samples.tokens[row])
+            if token == NO_TOKEN:
+                self._finish("error", NO_TOKEN_MESSAGE)
+            elif position + 1 < len(self.request.prompt.tokens):
+                self._delta.prompt_logprobs.append(_scored(samples, row, self._params.prompt_logprobs or 0))
+                continue
+            elif self.request.max_tokens == 0:
+                self._finish("length")
+            else:
+                self._accept(token, samples, row)
+            draft_was_right = position + 1 < end and chunk.tokens[position + 1 - chunk.start] == token
+            if self.finish_reason or not draft_was_right:
+                break
+        if self.generated > before:
+            self.sequence.settle()
+
+    def _accept(self, token: int, samples: Samples, row: int) -> None:
+        params = self._params
+        self.sequence.tokens.append(token)
+        self._delta.tokens.append(token)
+        if params.logprobs is not None:
+            self._delta.logprobs.append(_scored(samples, row, params.logprobs))
+        if self._rules:
+            self._rules.accept(token)
+        ends, stop = token in self._stop_tokens, None
+        hidden = params.skip_special_tokens and token in self._tokenizer.special_ids
+        if params.detokenize and not hidden and (not ends or params.include_stop_str_in_output):
+            stop = self._text.push(self._tokenizer.piece(token), may_stop=self.generated > params.min_tokens)
+        if ends:
+            self._finish("stop", None if token in self._end_tokens[:1] else token)
+        elif stop is not None:
+            self._finish("stop", stop)
+        elif self.generated >= self.request.max_tokens:
+            self._finish("length")
+
+    def _finish(self, reason: str, detail: int | str | None = None) -> None:
+        self.finish_reason = self._delta.finish_reason = reason
+        self._delta.stop_reason = detail
+        self._text.close()
+
+    def take_delta(self) -> Delta | None:
+        """What is new, if it is time to report it."""
+        if not (self.finish_reason or (self.request.stream and self._delta.tokens)):
+            return None
+        delta, self._delta = self._delta, Delta(self.request, self._delta.index)
+        delta.text, delta.cached_tokens = self._text.take(), self.sequence.cached or 0
+        return delta

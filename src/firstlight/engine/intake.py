@@ -1,0 +1,86 @@
+"""Tokenizes and checks requests, so that nothing that reaches the engine can harm it. Safe on any thread."""
+
+import dataclasses
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+from firstlight.config.sampling import SamplingParams
+from firstlight.engine.plan import StartPlan
+from firstlight.engine.request import Prompt, Request
+from firstlight.engine.text_kit import TextKit
+from firstlight.errors import RequestError
+from firstlight.runner.logit_rules import token_mask
+from firstlight.text.messages import normalize
+
+
+class Intake:
+    def __init__(self, plan: StartPlan, text: TextKit) -> None:
+        self.tokenizer, self.template, self.defaults = text.tokenizer, text.template, text.defaults
+        self.context = plan.memory.context
+        self.vocabulary = plan.model.spec.vocabulary
+        self._settings = plan.settings
+
+    def prompt(self, content: str | Iterable[int], add_special_tokens: bool = True) -> Prompt:
+        if isinstance(content, str):
+            return Prompt(self.tokenizer.encode(content, add_special_tokens), content)
+        tokens: list[Any] = list(content)
+        if not all(type(token) is int or isinstance(token, Integral) for token in tokens):
+            raise RequestError("A prompt must be text or a list of token ids.", "prompt")
+        return Prompt([int(token) for token in tokens])
+
+    def chat_prompt(self, messages: Any, add_special_tokens: bool = False, **options: Any) -> Prompt:
+        """The template writes the special tokens itself, so by default the tokenizer adds none."""
+        return self.prompt(self.template.render(normalize(messages), **options), add_special_tokens)
+
+    def request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams, *, stream: bool = False, priority: int = 0
+    ) -> Request:
+        params = dataclasses.replace(params)  # checks it again, and keeps later changes out
+        self._check_length(len(prompt.tokens), params)
+        self.check_tokens(prompt.tokens, "prompt")
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self.check_tokens(getattr(params, name) or (), name)
+        for name in ("logprobs", "prompt_logprobs"):
+            self._check_logprobs(getattr(params, name) or 0, name)
+        if priority and self._settings.scheduling_policy != "priority":
+            raise RequestError("priority needs an engine started with --scheduling-policy priority.", "priority")
+        room = self.context - len(prompt.tokens)
+        request = Request(request_id, prompt, params, room, stream, priority)
+        if params.max_tokens is not None:
+            request.max_tokens = min(room, params.max_tokens)
+        if params.allowed_token_ids:
+            request.allowed = token_mask(params.allowed_token_ids, self.vocabulary)
+        for word in params.bad_words or ():
+            for spelling in (word.lstrip(), f" {word.lstrip()}"):
+                tokens = self.tokenizer.encode(spelling, add_special_tokens=False)
+                self.check_tokens(tokens, "bad_words")
+                request.bad_words += [tokens] if tokens and spelling.strip() else []
+        return request
+
+    def check_tokens(self, tokens: Iterable[int], name: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.vocabulary:
+                message = f"{name} has the token id {token}, outside this model's 0 to {self.vocabulary - 1}."
+                raise RequestError(message, name)
+
+    def _check_length(self, length: int, params: SamplingParams) -> None:
+        limit = f"This model's maximum context length is {self.context} tokens"
+        if length == 0:
+            raise RequestError("The prompt is empty.", "prompt")
+        if length > self.context or (length == self.context and params.max_tokens != 0):
+            raise RequestError(
+                f"{limit}, but the prompt has {length} tokens, which leaves no room for a reply.", "prompt"
+            )
+        if (params.max_tokens or 0) > self.context:
+            raise RequestError(f"{limit}, but max_tokens is {params.max_tokens}.", "max_tokens")
+        if length + params.min_tokens > self.context:
+            raise RequestError(
+                f"{limit}, but the prompt has {length} and min_tokens is {params.min_tokens}.", "min_tokens"
+            )
+
+    def _check_logprobs(self, count: int, name: str) -> None:
+        allowed = self._settings.max_logprobs
+        limit = self.vocabulary if allowed < 0 else min(allowed, self.vocabulary)
+        if count > limit:
+            raise RequestError(f"{name} is {count}, above the limit of {limit} (--max-logprobs).", name)

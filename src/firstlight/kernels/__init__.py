@@ -1,0 +1,1 @@
+"""The op interface, its NumPy reference and the back ends."""

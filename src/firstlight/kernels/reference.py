@@ -1,0 +1,139 @@
+"""What each op computes, in plain NumPy and float32. Kernels are judged against this."""
+
+from functools import singledispatchmethod
+
+import numpy as np
+
+from firstlight.kernels import ops
+from firstlight.kernels.batch import NO_TOKEN, Batch, Result, Samples, Sampling, uniform
+from firstlight.kernels.weights import Array, Vector
+
+
+def rms_norm(x: Array, weight: Vector | None, eps: float) -> Array:
+    return x if weight is None else x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps) * weight.read()
+
+
+def log_softmax(x: Array) -> Array:
+    shifted = x - x.max(-1, keepdims=True)
+    result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return result
+
+
+def masked(logits: Array, sampling: Sampling, row: int) -> Array:
+    mask = sampling.rows[row]["mask"]
+    if mask < 0:
+        return logits.copy()
+    allowed = np.unpackbits(sampling.masks[mask].view(np.uint8), bitorder="little")[: len(logits)]
+    return np.where(allowed, logits, -np.inf)
+
+
+def distribution(logits: Array, sampling: Sampling, row: int) -> Array:
+    """The probability with which each token is drawn; all zeros if none can be."""
+    settings = sampling.rows[row]
+    logits = masked(logits, sampling, row).astype(np.float64)
+    for token, bias, repetition, penalty in sampling.edits[settings["first_edit"] :][: settings["edits"]]:
+        logit = logits[token] + bias
+        logits[token] = (logit / repetition if logit > 0 else logit * repetition) - penalty
+    if not np.isfinite(logits.max()):
+        return np.zeros(len(logits))
+    if settings["temperature"] == 0:
+        return np.where(np.arange(len(logits)) == logits.argmax(), 1.0, 0.0)
+    weights: Array = np.exp((logits - logits.max()) / settings["temperature"])
+    weights[weights < settings["min_p"]] = 0
+    if 0 < settings["top_k"] < len(logits):
+        weights[logits < np.sort(logits)[-settings["top_k"]]] = 0
+    ranked = np.sort(weights)[::-1]
+    in_nucleus = np.cumsum(ranked) - ranked < settings["top_p"] * ranked.sum()
+    weights[weights < ranked[in_nucleus][-1]] = 0
+    weights /= weights.sum()
+    return weights
+
+
+class Reference:
+    """Runs a program, as a back end would."""
+
+    def __init__(self, program: ops.Program) -> None:
+        self._program = program
+        self._values: dict[ops.Buffer, Array] = {}
+        self._cache: dict[tuple[int, int], tuple[Array, Array]] = {}
+        self._samples = Samples.empty(0, 0)
+
+    def run(self, batch: Batch) -> Result:
+        self._values = {buffer: batch.inputs[name].astype(np.float32) for name, buffer in self._program.inputs.items()}
+        for op in self._program.ops:
+            self._apply(op, batch)
+        return Result(self._samples, {name: self._values[buffer] for name, buffer in self._program.outputs.items()})
+
+    @staticmethod
+    def _slots(batch: Batch, row: int) -> list[int]:
+        """The cache slots of a row's sequence, up to and including the row's own."""
+        sequence = np.searchsorted(batch.starts, row, side="right") - 1
+        blocks, offsets = np.divmod(np.arange(batch.positions[row] + 1), ops.BLOCK_TOKENS)
+        return list(batch.tables[batch.table_starts[sequence] + blocks] * ops.BLOCK_TOKENS + offsets)
+
+    @singledispatchmethod
+    def _apply(self, op: ops.Op, batch: Batch) -> None:
+        raise NotImplementedError(op.name)
+
+    @_apply.register
+    def _embed(self, op: ops.Embed, batch: Batch) -> None:
+        self._values[op.out] = op.table.dequantize()[batch.tokens]
+
+    @_apply.register
+    def _norm(self, op: ops.Norm, batch: Batch) -> None:
+        self._values[op.out] = rms_norm(self._values[op.x], op.weight, op.eps)
+
+    @_apply.register
+    def _linear(self, op: ops.Linear, batch: Batch) -> None:
+        out = np.concatenate([self._values[op.x] @ matrix.dequantize().T for matrix in op.matrices], axis=1)
+        if op.biases:
+            out += np.concatenate([bias.read() for bias in op.biases])
+        if op.gated:
+            gate, up = np.split(out, 2, axis=1)
+            out = gate * (1 + np.tanh(gate / 2)) / 2 * up
+        self._values[op.out] = self._values[op.out] + out if op.accumulate else out
+
+    @_apply.register
+    def _rope(self, op: ops.Rope, batch: Batch) -> None:
+        heads = self._values[op.qkv].reshape(len(batch.tokens), -1, op.heads.dim)
+        queries, keys, values = np.split(heads, [op.heads.queries, op.heads.queries + op.heads.keys], axis=1)
+        cos, sin = np.split(self._values[op.rotary][:, None], 2, axis=-1)
+
+        def rotate(x: Array) -> Array:
+            first, second = np.split(x, 2, axis=-1)
+            return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+        self._values[op.queries] = rotate(rms_norm(queries, op.query_norm, op.eps)).reshape(len(heads), -1)
+        for row, key in enumerate(rotate(rms_norm(keys, op.key_norm, op.eps))):
+            self._cache[op.layer, self._slots(batch, row)[-1]] = key, values[row]
+
+    @_apply.register
+    def _attention(self, op: ops.Attention, batch: Batch) -> None:
+        rows = []
+        for row, query in enumerate(self._values[op.queries]):
+            seen = np.array([self._cache[op.layer, slot] for slot in self._slots(batch, row)[-op.window :]])
+            keys, values = seen.transpose(1, 2, 0, 3)
+            scores = query.reshape(op.heads.keys, -1, op.heads.dim) @ keys.transpose(0, 2, 1) / op.heads.dim**0.5
+            rows.append((np.exp(log_softmax(scores)) @ values).ravel())
+        self._values[op.out] = np.array(rows)
+
+    @_apply.register
+    def _select(self, op: ops.Select, batch: Batch) -> None:
+        self._values[op.out] = self._values[op.x][batch.selected]
+
+    @_apply.register
+    def _sample(self, op: ops.Sample, batch: Batch) -> None:
+        sampling = batch.sampling
+        out = self._samples = Samples.empty(len(sampling.rows), sampling.top_width)
+        points = uniform(sampling.rows["key"])
+        for row, (logits, settings) in enumerate(zip(self._values[op.logits], sampling.rows, strict=True)):
+            token = settings["target"]
+            if token < 0:
+                sums = np.cumsum(distribution(logits, sampling, row))
+                token = np.searchsorted(sums, points[row] * sums[-1], side="right") if sums[-1] else NO_TOKEN
+            out.tokens[row] = token
+            if settings["logprobs"] >= 0 and token != NO_TOKEN:
+                logprobs = log_softmax(masked(logits, sampling, row) if settings["mask_logprobs"] else logits)
+                top = np.argsort(-logprobs, kind="stable")[: settings["logprobs"]]
+                out.logprobs[row], out.ranks[row] = logprobs[token], 1 + np.sum(logprobs > logprobs[token])
+                out.top_tokens[row, : len(top)], out.top_logprobs[row, : len(top)] = top, logprobs[top]

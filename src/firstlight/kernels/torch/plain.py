@@ -1,0 +1,87 @@
+"""Every op in ordinary PyTorch calls. These run wherever PyTorch does, and end each op's chain."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from firstlight.kernels import ops
+from firstlight.kernels.torch.attention import attention
+from firstlight.kernels.torch.sampling import sample
+from firstlight.kernels.torch.state import DeviceMatrix, Kernel, Launch, State, Step
+
+DEQUANTIZED_AT_ONCE = 1 << 24  # weights; bounds the memory that a quantized product borrows
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return x if weight is None else x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def embed(op: ops.Embed, state: State) -> Launch:
+    table = state.matrix((op.table,)).values
+    return lambda step: state.rows(op.out, step).copy_(table[step.tokens])
+
+
+def norm(op: ops.Norm, state: State) -> Launch:
+    weight = state.vector(op.weight)
+    return lambda step: state.rows(op.out, step).copy_(rms_norm(state.rows(op.x, step), weight, op.eps))
+
+
+def product(x: Tensor, matrix: DeviceMatrix) -> Tensor:
+    if matrix.scales is None:
+        return functional.linear(x, matrix.values)
+    inputs, parts = x.shape[1], []
+    rows = max(1, DEQUANTIZED_AT_ONCE // inputs)
+    for values, scales in zip(matrix.values.split(rows), matrix.scales.split(rows), strict=True):
+        weights = values.view(torch.float8_e4m3fn).float() * scales.repeat_interleave(matrix.group, 1)[:, :inputs]
+        parts.append(functional.linear(x, weights.to(x.dtype)))
+    return torch.cat(parts, dim=1)
+
+
+def finish_linear(op: ops.Linear, sums: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """Applies the bias, the gate and the residual to a bare product."""
+    sums = sums if bias is None else sums + bias
+    if op.gated:
+        gate, up = sums.float().chunk(2, dim=1)
+        sums = functional.silu(gate) * up
+    if op.accumulate:
+        out.add_(sums)
+    else:
+        out.copy_(sums)
+
+
+def linear(op: ops.Linear, state: State) -> Launch:
+    matrix, bias = state.matrix(op.matrices), state.vector(*op.biases)
+
+    def launch(step: Step) -> None:
+        if step.rows(op.x):
+            finish_linear(op, product(state.rows(op.x, step), matrix), bias, state.rows(op.out, step))
+
+    return launch
+
+
+def rope(op: ops.Rope, state: State) -> Launch:
+    query_norm, key_norm = state.vector(op.query_norm), state.vector(op.key_norm)
+
+    def launch(step: Step) -> None:
+        heads = state.rows(op.qkv, step).unflatten(1, (-1, op.heads.dim))
+        queries, keys, values = heads.split([op.heads.queries, op.heads.keys, op.heads.keys], dim=1)
+        cos, sin = state.rows(op.rotary, step)[:, None].chunk(2, dim=-1)
+
+        def rotate(x: Tensor) -> Tensor:
+            first, second = x.chunk(2, dim=-1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+        state.rows(op.queries, step).copy_(rotate(rms_norm(queries, query_norm, op.eps)).flatten(1))
+        cache = state.cache[op.layer]
+        cache[:, step.slots] = torch.stack([rotate(rms_norm(keys, key_norm, op.eps)), values]).to(cache.dtype)
+
+    return launch
+
+
+def select(op: ops.Select, state: State) -> Launch:
+    return lambda step: state.rows(op.out, step).copy_(state.rows(op.x, step)[step.selected])
+
+
+KERNELS: dict[str, Kernel] = {
+    kernel.__name__: kernel for kernel in (embed, norm, linear, rope, attention, select, sample)
+}

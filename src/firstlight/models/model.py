@@ -1,0 +1,48 @@
+"""A checkpoint, checked and described as a program, with no weight read yet."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from firstlight.checkpoint.config import Config
+from firstlight.checkpoint.formats import find_format
+from firstlight.checkpoint.store import TensorStore
+from firstlight.checkpoint.tensors import read_headers
+from firstlight.checkpoint.weights import DeclaredWeights, StoredWeights
+from firstlight.kernels.ops import Program
+from firstlight.models.builder import Builder
+from firstlight.models.decoder import build_decoder
+from firstlight.models.spec import Spec, read_spec
+
+_TYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model comes from. It is plain data, so another process can describe the same model from it."""
+
+    folder: Path
+    config: Config
+    quantization: str | None = None  # the value of --quantization
+    has_weights: bool = True
+
+
+@dataclass(frozen=True)
+class Model:
+    spec: Spec
+    program: Program
+    float_types: frozenset[str]  # of the matrices that are not quantized
+    format_title: str | None
+    widened: list[str]
+
+
+def describe(source: Source) -> Model:
+    spec = read_spec(source.config)
+    quantization = find_format(source.folder, source.config.values, source.quantization)
+    store = TensorStore(read_headers(source.folder) if source.has_weights else {})
+    stored = StoredWeights(store, quantization)
+    builder = Builder(stored if source.has_weights else DeclaredWeights(quantization))
+    build_decoder(builder, spec)
+    store.check_all_explained()
+    float_types = {_TYPE_NAMES[name] for name in stored.float_types} or {source.config.dtype or "bfloat16"}
+    title = quantization.title if quantization else None
+    return Model(spec, builder.program, frozenset(float_types), title, builder.widened)

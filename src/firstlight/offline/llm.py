@@ -1,0 +1,148 @@
+"""Generation inside the caller's own process, with vLLM's interface."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeVar
+
+from firstlight.config.resolve import resolve
+from firstlight.config.sampling import SamplingParams
+from firstlight.console import progress
+from firstlight.engine.request import Delta, Prompt, Request
+from firstlight.engine.start import start
+from firstlight.errors import EngineError, RequestError
+from firstlight.offline.outputs import RequestOutput, request_output
+from firstlight.offline.tokenizer import ScriptTokenizer
+
+PromptInput = str | Sequence[int] | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+Item = TypeVar("Item")
+
+
+def _one_each(given: Item | Sequence[Item], count: int, name: str) -> Sequence[Item]:
+    if not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(f"There are {count} prompts but {len(given)} entries in {name}.", name)
+    return given
+
+
+def _refuse_adapter(lora_request: object) -> None:
+    if lora_request is not None:
+        raise RequestError("firstlight has no LoRA support: merge the adapter into the checkpoint.", "lora_request")
+
+
+class LLM:
+    """Loads a model and generates from it.
+
+    `model` is a checkpoint's folder or a hub id. The keywords are the flags of `firstlight serve`, with underscores.
+    A start that cannot work raises StartError, which names the cause and the fix.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        started = start(resolve({"model": model, **settings}))
+        self._intake, self._engine = started.intake, started.engine
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Continue each prompt: text, token ids, or a dict with "prompt" or "prompt_token_ids".
+
+        Returns a list in the prompts' order. Every prompt is checked before any runs.
+        """
+        _refuse_adapter(lora_request)
+        items: list[Any] = [prompts] if isinstance(prompts, (str, Mapping)) else list(prompts)
+        items = [items] if items and isinstance(items[0], Integral) else items
+        return self._run([self._prompt(item) for item in items], sampling_params, use_tqdm, priority)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list, through the model's chat template."""
+        _refuse_adapter(lora_request)
+        several = isinstance(messages, (list, tuple)) and messages and isinstance(messages[0], (list, tuple))
+        prompts = [
+            self._intake.chat_prompt(
+                conversation,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=chat_template_kwargs,
+                source=chat_template,
+            )
+            for conversation in (messages if several else [messages])
+        ]
+        return self._run(prompts, sampling_params, use_tqdm, None)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The defaults of the model's generation_config.json, which apply when no SamplingParams is given."""
+        return SamplingParams(**self._intake.defaults)
+
+    def get_tokenizer(self) -> ScriptTokenizer:
+        """An object with transformers' `encode`, `decode`, `apply_chat_template` and special tokens."""
+        return ScriptTokenizer(self._intake)
+
+    def reset_prefix_cache(self) -> bool:
+        with self._lock:
+            self._engine.scheduler.pool.forget_all()
+        return True
+
+    def _prompt(self, item: Any) -> Prompt:
+        fields = item if isinstance(item, Mapping) else {"prompt": item}
+        content = fields.get("prompt_token_ids", fields.get("prompt"))
+        if unknown := [key for key in fields if key not in PROMPT_KEYS]:
+            raise RequestError(f"A prompt has the key {unknown[0]!r}; the known ones are {PROMPT_KEYS}.", "prompt")
+        if not hasattr(content, "__iter__") or content is None:
+            raise RequestError("A prompt must be text or a list of token ids.", "prompt")
+        return dataclasses.replace(self._intake.prompt(content), cache_salt=fields.get("cache_salt"))
+
+    def _run(
+        self, prompts: list[Prompt], params: Params, use_tqdm: bool, priorities: Sequence[int] | None
+    ) -> list[RequestOutput]:
+        each_params = _one_each(params or self.get_default_sampling_params(), len(prompts), "sampling_params")
+        if not all(isinstance(item, SamplingParams) for item in each_params):
+            raise RequestError(
+                "sampling_params must be firstlight's SamplingParams, or a list of them.", "sampling_params"
+            )
+        each_priority = _one_each(priorities or 0, len(prompts), "priority")
+        answers: dict[Request, list[Delta]] = {
+            self._intake.request(str(next(self._ids)), prompt, own_params, priority=priority): []
+            for prompt, own_params, priority in zip(prompts, each_params, each_priority, strict=True)
+        }
+        with self._lock, contextlib.ExitStack() as stack:
+            advance = stack.enter_context(progress("Processed prompts", len(prompts), "prompt")) if use_tqdm else None
+            for request in answers:
+                stack.callback(self._engine.abort, request)  # so that an interrupt leaves the engine clean
+                self._engine.add(request)
+            while self._engine.busy:
+                for delta in self._engine.step():
+                    if delta.finish_reason == "error":
+                        raise EngineError(str(delta.stop_reason))
+                    answers[delta.request].append(delta)
+                    if advance and len(answers[delta.request]) == delta.request.params.n:
+                        advance(1)
+        return [request_output(choices, self._intake.tokenizer) for choices in answers.values()]

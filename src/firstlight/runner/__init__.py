@@ -1,0 +1,1 @@
+"""One step: chunks of sequences in, sampled tokens out."""

@@ -1,0 +1,67 @@
+"""Gathers sequences' chunks into the flat arrays of one batch."""
+
+from array import array
+from dataclasses import dataclass
+
+import numpy as np
+
+from firstlight.kernels.batch import NO_EDITS, NO_MASKS, SAMPLE_ROW, Batch, Sampling
+from firstlight.kernels.ops import BLOCK_TOKENS
+from firstlight.kernels.weights import Array
+
+
+@dataclass(slots=True)
+class Draw:
+    """What to do with one row of logits. The fields are those of SAMPLE_ROW."""
+
+    key: int = 0
+    temperature: float = 0
+    top_p: float = 1
+    min_p: float = 0
+    top_k: int = 0
+    logprobs: int = -1
+    target: int = -1
+    mask: Array | None = None
+    mask_logprobs: bool = False
+    edits: Array | None = None
+
+
+class BatchBuilder:
+    def __init__(self) -> None:
+        self._tokens, self._computed, self._tables, self._selected = (array("i") for _ in range(4))
+        self._starts, self._table_starts = array("i", [0]), array("i", [0])
+        self._rows: list[tuple[float, ...]] = []
+        self._masks: list[Array] = []
+        self._edits: list[Array] = []
+        self._edit_count = 0
+
+    def add(self, tokens: list[int], computed: int, blocks: "array[int]", draws: list[Draw]) -> None:
+        """Add a run of one sequence. The draws belong to its last tokens."""
+        self._tokens.extend(tokens)
+        self._starts.append(len(self._tokens))
+        self._computed.append(computed)
+        self._tables.extend(blocks[: -(-(computed + len(tokens)) // BLOCK_TOKENS)])
+        self._table_starts.append(len(self._tables))
+        self._selected.extend(range(len(self._tokens) - len(draws), len(self._tokens)))
+        for draw in draws:
+            mask, edits = (
+                (-1 if draw.mask is None else len(self._masks)),
+                (0 if draw.edits is None else len(draw.edits)),
+            )
+            choice = draw.key, draw.temperature, draw.top_p, draw.min_p, draw.top_k, draw.logprobs, draw.target
+            self._rows.append((*choice, mask, draw.mask_logprobs, self._edit_count, edits))
+            if draw.mask is not None:
+                self._masks.append(draw.mask)
+            if draw.edits is not None:
+                self._edits.append(draw.edits)
+                self._edit_count += edits
+
+    def build(self) -> Batch:
+        sampling = Sampling(
+            np.array(self._rows, SAMPLE_ROW),
+            np.concatenate(self._edits) if self._edits else NO_EDITS,
+            np.stack(self._masks) if self._masks else NO_MASKS,
+        )
+        arrays = self._tokens, self._starts, self._computed, self._table_starts, self._tables, self._selected
+        tokens, starts, computed, table_starts, tables, selected = (np.frombuffer(item, np.int32) for item in arrays)
+        return Batch(tokens, starts, computed, table_starts, tables, selected, sampling)

@@ -1,0 +1,1 @@
+"""Which tokens run in which step, and which cache blocks hold them. Integers only."""

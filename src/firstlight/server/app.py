@@ -1,0 +1,66 @@
+"""The routes."""
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from firstlight.errors import RequestError
+from firstlight.server.access import RequireKey
+from firstlight.server.chat import ChatCompletion
+from firstlight.server.completions import Completion
+from firstlight.server.endpoint import Endpoint
+from firstlight.server.replies import Json, error_response, json_response
+from firstlight.server.service import Service
+from firstlight.version import __version__
+
+
+def _model_card(service: Service, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "firstlight",
+        "root": service.settings.model,
+        "parent": None,
+        "max_model_len": service.intake.context,
+        "permission": [],
+    }
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path']:.200}."
+        error = RequestError(message, status=error.status_code)
+    return error_response(error)
+
+
+def build_app(service: Service) -> ASGIApp:
+    settings = service.settings
+
+    async def health(_: Request) -> Response:
+        return Response(status_code=503 if service.bridge.failure else 200)
+
+    async def version(_: Request) -> Response:
+        return json_response({"version": __version__})
+
+    async def models(_: Request) -> Response:
+        return json_response({"object": "list", "data": [_model_card(service, name) for name in settings.model_names]})
+
+    async def model(request: Request) -> Response:
+        service.check_model(request.path_params["name"])
+        return json_response(_model_card(service, request.path_params["name"] or service.model_name))
+
+    routes = [
+        Route("/v1/completions", Endpoint(service, Completion), methods=["POST"]),
+        Route("/v1/chat/completions", Endpoint(service, ChatCompletion), methods=["POST"]),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/health", health),
+        Route("/ping", health, methods=["GET", "POST"]),
+        Route("/version", version),
+    ]
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, RequestError: _refuse})
+    return RequireKey(app, settings.api_key, settings.root_path) if settings.api_key else app

@@ -1,0 +1,79 @@
+"""POST /v1/completions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from firstlight.engine.request import Delta, Scored
+from firstlight.errors import RequestError
+from firstlight.server.openai import OpenAiExchange, floored
+from firstlight.server.protocol import CompletionBody, parse_body
+from firstlight.server.replies import Json
+from firstlight.server.service import Service
+
+DEFAULT_MAX_TOKENS = 16
+
+
+def _prompts(prompt: str | list[Any]) -> list[Any]:
+    if isinstance(prompt, str) or all(isinstance(item, int) for item in prompt):
+        return [prompt]
+    if any(isinstance(item, int) for item in prompt):
+        raise RequestError("prompt mixes token ids with whole prompts.", "prompt")
+    return prompt
+
+
+class Completion(OpenAiExchange):
+    reply_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, content: bytearray, request_id: str) -> None:
+        body = self._body = parse_body(content, CompletionBody)
+        service.check_model(body.model)
+        if body.suffix:
+            raise RequestError("suffix is not supported: put the model's infilling tokens in the prompt.", "suffix")
+        settled: dict[str, int | None] = {"logprobs": body.logprobs}
+        if body.echo and (body.logprobs is not None or body.max_tokens == 0):
+            settled["prompt_logprobs"] = max(body.logprobs or 0, body.prompt_logprobs or 0)
+        params = body.sampling(service.intake.defaults | {"max_tokens": DEFAULT_MAX_TOKENS}, **settled)
+        prompts = [service.intake.prompt(item, body.add_special_tokens is not False) for item in _prompts(body.prompt)]
+        super().__init__(service, body, f"cmpl-{request_id}", prompts, params)
+        self._offsets: dict[int, int] = {}  # by choice: the characters that its tokens so far stand for
+
+    def whole_choice(self, delta: Delta) -> Json:
+        prompt, index = delta.request.prompt, self.index(delta)
+        opens = index not in self._offsets
+        self._offsets.setdefault(index, 0)
+        choice = self.common_fields(delta) | {"text": delta.text, "logprobs": None}
+        scores: list[Scored | None] = [*delta.logprobs]
+        tokens = delta.tokens
+        if opens and self._body.echo:
+            choice["text"] = (self.tokenizer.decode(prompt.tokens) if prompt.text is None else prompt.text) + delta.text
+            tokens, scores = prompt.tokens + tokens, [None, *delta.prompt_logprobs, *scores]
+        if self._body.logprobs is not None:
+            choice["logprobs"] = self._logprobs(index, tokens, scores, self._body.logprobs)
+        if opens and self._body.return_token_ids:
+            choice["prompt_token_ids"] = prompt.tokens
+        if self._body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = self.prompt_logprobs(delta)
+        return choice
+
+    def choice_pieces(self, delta: Delta) -> Iterator[Json]:
+        choice = self.whole_choice(delta)
+        if choice["text"] or delta.finish_reason or choice["logprobs"] or self._body.return_token_ids:
+            yield choice
+
+    def _logprobs(self, index: int, tokens: list[int], scores: list[Scored | None], count: int) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self.tokenizer.piece(token))
+        return {
+            "tokens": [self.token_name(token) for token in tokens],
+            "token_logprobs": [scored and floored(scored.logprob) for scored in scores],
+            "top_logprobs": [scored and self._alternatives(scored, count) for scored in scores],
+            "text_offset": offsets,
+        }
+
+    def _alternatives(self, scored: Scored, count: int) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, logprob in [*scored.top[:count], (scored.token, scored.logprob)]:
+            named.setdefault(self.token_name(token), floored(logprob))  # of two that read alike, the likelier
+        return named

@@ -1,0 +1,121 @@
+"""What OpenAI's two generation routes share: the envelope, usage counts, streaming and logprob details."""
+
+import dataclasses
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from firstlight.config.sampling import SamplingParams
+from firstlight.engine.request import Delta, Prompt, Request
+from firstlight.offline.outputs import logprob_map
+from firstlight.server.bridge import Answers
+from firstlight.server.protocol import GenerationBody, StreamOptions
+from firstlight.server.replies import DONE, Events, Json, error_body, event
+from firstlight.server.service import Service
+from firstlight.version import __version__
+
+LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
+
+
+def floored(logprob: float) -> float:
+    return max(logprob, LEAST_LOGPROB)
+
+
+class OpenAiExchange(ABC):
+    reply_object: str
+    chunk_object: str
+
+    def __init__(
+        self, service: Service, body: GenerationBody, reply_id: str, prompts: list[Prompt], params: SamplingParams
+    ) -> None:
+        self.streams = bool(body.stream)
+        self.requests = [
+            service.intake.request(
+                reply_id,
+                dataclasses.replace(prompt, cache_salt=body.cache_salt),
+                params,
+                stream=self.streams,
+                priority=body.priority or 0,
+            )
+            for prompt in prompts
+        ]
+        self.tokenizer = service.intake.tokenizer
+        self._options = body
+        self._first_index = {request: place * params.n for place, request in enumerate(self.requests)}
+        self._envelope = {
+            "id": reply_id,
+            "created": int(time.time()),
+            "model": service.model_name,
+            "system_fingerprint": f"firstlight-{__version__}",
+        }
+        self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        self._generated = 0
+        self._cached: dict[Request, int] = {}
+
+    @abstractmethod
+    def whole_choice(self, delta: Delta) -> Json:
+        """A choice of the reply, from a delta that holds all of it."""
+
+    @abstractmethod
+    def choice_pieces(self, delta: Delta) -> Iterator[Json]:
+        """The choices of the chunks that a delta becomes."""
+
+    def extras(self, first: Delta) -> Json:
+        """Further fields at the top of the reply, or of the first chunk."""
+        return {}
+
+    async def reply(self, answers: Answers) -> Json:
+        deltas = sorted([self._count(delta) async for delta in answers], key=self.index)
+        choices = [self.whole_choice(delta) for delta in deltas]
+        reply = self._envelope | {"object": self.reply_object, "choices": choices, "usage": self._usage()}
+        return reply | self.extras(deltas[0])
+
+    async def events(self, answers: Answers) -> Events:
+        options = self._options.stream_options or StreamOptions()
+        envelope, opened = self._envelope | {"object": self.chunk_object}, False
+        try:
+            async for delta in answers:
+                for choice in self.choice_pieces(self._count(delta)):
+                    chunk = envelope | {"choices": [choice]} | ({} if opened else self.extras(delta))
+                    opened = True
+                    if options.include_usage:
+                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                    yield event(chunk)
+            if options.include_usage:
+                yield event(envelope | {"choices": [], "usage": self._usage()})
+        except Exception as error:
+            yield event(error_body(error))
+        yield DONE
+
+    def index(self, delta: Delta) -> int:
+        return self._first_index[delta.request] + delta.index
+
+    def common_fields(self, delta: Delta) -> Json:
+        choice = {"index": self.index(delta), "finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
+        return choice | ({"token_ids": delta.tokens} if self._options.return_token_ids else {})
+
+    def token_name(self, token: int) -> str:
+        return f"token_id:{token}" if self._options.return_tokens_as_token_ids else self.tokenizer.piece_text(token)
+
+    def prompt_logprobs(self, delta: Delta) -> list[Json | None] | None:
+        if self._options.prompt_logprobs is None:
+            return None
+        maps = (logprob_map(scored, self.tokenizer).items() for scored in delta.prompt_logprobs)
+        return [
+            None,
+            *({str(token): vars(item) | {"logprob": floored(item.logprob)} for token, item in items} for items in maps),
+        ]
+
+    def _count(self, delta: Delta) -> Delta:
+        self._generated += len(delta.tokens)
+        if delta.index == 0:
+            self._cached[delta.request] = delta.cached_tokens
+        return delta
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._generated,
+            "total_tokens": self._prompt_tokens + self._generated,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+        }

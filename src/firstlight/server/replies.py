@@ -1,0 +1,43 @@
+"""JSON replies, event streams and errors, as they go on the wire."""
+
+from collections.abc import AsyncGenerator
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from firstlight.console import log
+from firstlight.errors import EngineError, RequestError
+
+Json = dict[str, Any]
+Events = AsyncGenerator[bytes, None]
+DONE = b"data: [DONE]\n\n"
+ERROR_TYPES = {401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError", 503: "ServiceUnavailableError"}
+
+
+def json_response(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def event(content: Json, name: str | None = None) -> bytes:
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + msgspec.json.encode(content) + b"\n\n"
+
+
+def error_body(error: Exception) -> Json:
+    """OpenAI's error shape. Anything unforeseen is logged in full, and the client learns only that it happened."""
+    status, param, message = HTTPStatus.INTERNAL_SERVER_ERROR.value, None, str(error)
+    if isinstance(error, RequestError):
+        status, param = error.status, error.param
+    elif not isinstance(error, EngineError):
+        log.error("A request failed inside the server.", exc_info=error)
+        message = "The server failed on this request. Its log has the cause."
+    kind = ERROR_TYPES.get(status, "BadRequestError" if status < 500 else "InternalServerError")
+    return {
+        "error": {"message": message.encode(errors="replace").decode(), "type": kind, "param": param, "code": status}
+    }
+
+
+def error_response(error: Exception) -> Response:
+    body = error_body(error)
+    return json_response(body, body["error"]["code"])

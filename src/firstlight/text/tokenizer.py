@@ -1,0 +1,94 @@
+"""A checkpoint's tokenizer: text to ids, and each id to its bytes."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from firstlight.checkpoint.files import Json, corrupt, read_json, read_text
+from firstlight.errors import Cause, RequestError, StartError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def _special_tokens(*sources: Json) -> dict[str, str]:
+    named = {name: value for source in sources for name, value in source.items() if name.endswith("_token") and value}
+    contents = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
+    return {name: content for name, content in contents.items() if isinstance(content, str)}
+
+
+class Tokenizer:
+    """Safe to share between threads: its settings never change after it is built."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.exists() and not path.is_symlink():
+            raise StartError(
+                Cause.CHECKPOINT_CORRUPT,
+                f"{folder} holds no tokenizer.json.",
+                "download the model's tokenizer files into that folder, or pass --tokenizer with the base model",
+                "if it has only tokenizer.model, load the tokenizer in transformers and save it again",
+            )
+        source = read_text(path)
+        try:
+            self.backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises the bare Exception
+            raise corrupt(path, f"is not a valid tokenizer: {error}") from error
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.settings = read_json(folder / "tokenizer_config.json", optional=True)
+        self.special_tokens = _special_tokens(
+            read_json(folder / "special_tokens_map.json", optional=True), self.settings
+        )
+        added = self.backend.get_added_tokens_decoder()
+        self._added: dict[int, str] = {token: entry.content for token, entry in added.items()}
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        decoder = self.backend.decoder
+        self._byte_level = decoder is not None and "ByteLevel" in json.dumps(json.loads(decoder.__getstate__()))
+        self._anchor: list[int] = self.encode("a", add_special_tokens=False)
+        self._pieces: dict[int, bytes] = {}
+
+    def token_id(self, token: str | None) -> int | None:
+        found: int | None = self.backend.token_to_id(token) if token else None
+        return found
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            # The batch form releases the GIL.
+            encodings: Any = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except (TypeError, UnicodeError) as error:
+            raise RequestError("The text is not valid Unicode.", "prompt") from error
+        ids: list[int] = encodings[0].ids
+        return ids
+
+    def decode(self, tokens: Iterable[int], skip_special_tokens: bool = False) -> str:
+        text: str = self.backend.decode(list(tokens), skip_special_tokens=skip_special_tokens)
+        return text
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token adds in the middle of a text; none for an id past the vocabulary."""
+        if token not in self._pieces:
+            self._pieces[token] = self._find_piece(token)
+        return self._pieces[token]
+
+    def piece_text(self, token: int) -> str:
+        return self.piece(token).decode(errors="replace")
+
+    def _find_piece(self, token: int) -> bytes:
+        spelling = self.backend.id_to_token(token)
+        if spelling is None or token in self._added:
+            return self._added.get(token, "").encode()
+        if self._byte_level and all(character in _BYTE_OF for character in spelling):
+            return bytes(_BYTE_OF[character] for character in spelling)
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        # After another token, because decoders drop a text's leading space.
+        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor)).encode()
