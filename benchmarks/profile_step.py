@@ -42,15 +42,15 @@ def work(op: ops.Op, sequences: int, new: int, cached: int) -> tuple[float, floa
 def profile(started: Started, case: str, seconds: float, draw: Draw, brief: bool) -> None:
     sequences, new, cached = map(int, re.split("[x@]", case))
     runner, program = started.engine.workers.runner, started.plan.model.program
-    builder, blocks = BatchBuilder(), blocks_for(cached + new)
+    builder, filler, blocks = BatchBuilder(), BatchBuilder(), blocks_for(cached + new)
     random = np.random.default_rng(0)
     for sequence in range(sequences):
         table = array("i", range(sequence * blocks, (sequence + 1) * blocks))
-        for first in range(0, cached, ops.BLOCK_TOKENS):  # one token a block puts real pages under the cache
-            filler = BatchBuilder()
-            filler.add([1], first, table, [])
-            runner.step(filler.build()) if first % 256 == 0 or cached < 2048 else None
+        for first in range(0, cached, ops.BLOCK_TOKENS):  # a token in each block puts real pages under the cache
+            filler.add([1], 0, table[first // ops.BLOCK_TOKENS :], [])
         builder.add(random.integers(1000, 40000, new).tolist(), cached, table, [draw])
+    if cached:
+        runner.step(filler.build())
     batch = builder.build()
     runner.step(batch)
     rounds, walls, began = [], [], time.perf_counter()
@@ -81,7 +81,12 @@ def main() -> None:
     parser.add_argument("--top-p", type=float, help="sample, instead of taking the best token")
     parser.add_argument("--brief", action="store_true", help="totals only")
     given = parser.parse_args()
-    settings = {"kernels": given.kernels, "threads": given.threads, "max_num_batched_tokens": 2048, "log_level": "error"}
+    settings = {
+        "kernels": given.kernels,
+        "threads": given.threads,
+        "max_num_batched_tokens": 2048,
+        "log_level": "error",
+    }
     started = start(resolve({"model": given.model, **settings}))
     draw = Draw(temperature=1, top_p=given.top_p) if given.top_p else Draw()
     for case in given.cases:

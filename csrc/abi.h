@@ -5,8 +5,9 @@
 #define FL_ABI_VERSION 1
 #define FL_EXPORT extern "C" __attribute__((visibility("default")))
 
-// Weights and cached keys lie in strips of 16 outputs: [depth / 2][16][2].
-enum { FL_STRIP = 16 };
+// Weights and cached keys lie in strips of 16 outputs, [depth / 2][16][2]. The four strips of a panel of weights
+// take turns, a cache line each, so that a product reads memory as one stream.
+enum { FL_STRIP = 16, FL_PANEL_STRIPS = 4, FL_LINE = 64 };
 enum FlFormat { FL_BF16, FL_FP8 };
 enum FlOpKind { FL_EMBED, FL_NORM, FL_LINEAR, FL_ROPE, FL_ATTENTION, FL_SELECT, FL_SAMPLE, FL_OP_KINDS };
 
@@ -20,8 +21,8 @@ struct FlBuffer {
 };
 
 struct FlMatrix {
-  uint8_t* codes;  // [strips][depth / 2][16][2]
-  float* scales;   // [strips][groups][16], or null
+  uint8_t* codes;  // whole panels
+  float* scales;   // [panels][groups][64], or null
   int64_t format;
   int64_t strips;
   int64_t depth;  // inputs, rounded up to 8

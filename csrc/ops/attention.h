@@ -49,13 +49,12 @@ class Attender {
     }
     const int64_t blocks = end - begin, last_block = (end_key(rows_ - 1) - 1) / BLOCK;
     const uint8_t* keys[SPAN_BLOCKS];
-    int64_t next_keys[SPAN_BLOCKS];  // from a block's values to the keys needed next: the next span's, or head's
+    const uint8_t* next_keys[SPAN_BLOCKS];  // those needed next: the next span's, or else the next head's
     for (int64_t block = 0; block < blocks; ++block) {
       keys[block] = keys_of(cache_, run_.table[begin + block], kv_head_);
       const int64_t later = begin + block + SPAN_BLOCKS;
-      next_keys[block] = goes_on && later <= last_block
-                             ? keys_of(cache_, run_.table[later], kv_head_) - keys[block] - key_bytes(cache_)
-                             : key_bytes(cache_);
+      next_keys[block] = goes_on && later <= last_block ? keys_of(cache_, run_.table[later], kv_head_)
+                                                        : keys[block] + 2 * key_bytes(cache_);
     }
     alignas(64) float scores[TILE_ROWS][SPAN];
     alignas(64) Input weights[TILE_ROWS][SPAN];
@@ -109,11 +108,16 @@ class Attender {
   template <int ROWS, int STRIPS>
   __attribute__((noinline)) void score(const Input* queries, const uint8_t* const* keys, bool fetches, float* scores) const {
     Tile<ROWS, STRIPS> tile;
-    Ahead ahead{fetches ? key_bytes(cache_) : 0, fetches ? 64 : 0};
     const uint8_t* strips[STRIPS];
     UNROLL for (int strip = 0; strip < STRIPS; ++strip) strips[strip] = keys[strip];
     tile.clear();
-    tile.template multiply<Bf16Weights>(queries, padded_, strips, padded_, ahead);
+    // Each block's values are fetched in turn, over its share of the depth.
+    const int64_t share = round_up(divide_up(padded_, STRIPS), 2);
+    for (int64_t at = 0, block = 0; at < padded_; at += share, ++block) {
+      Ahead ahead{address_of(keys[block]) + (fetches ? key_bytes(cache_) : 0), fetches ? LINE : 0};
+      tile.template multiply<Bf16Weights, LINE>(queries + at, padded_, strips, smaller(share, padded_ - at), ahead);
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) strips[strip] += strip_bytes<Bf16Weights>(share);
+    }
     tile.write(scores, SPAN);
   }
 
@@ -139,7 +143,7 @@ class Attender {
   }
 
   template <int ROWS, int STRIPS>
-  __attribute__((noinline)) void mix(const Input* weights, const uint8_t* const* keys, const int64_t* next_keys,
+  __attribute__((noinline)) void mix(const Input* weights, const uint8_t* const* keys, const uint8_t* const* next_keys,
                                      int64_t blocks, int64_t first_strip, float* results) const {
     Tile<ROWS, STRIPS> tile;
     tile.clear();
@@ -147,8 +151,8 @@ class Attender {
     for (int64_t block = 0; block < blocks; ++block) {
       const uint8_t* strips[STRIPS];
       UNROLL for (int strip = 0; strip < STRIPS; ++strip) strips[strip] = keys[block] + offset + strip * VALUE_STRIP_BYTES;
-      Ahead ahead{next_keys ? next_keys[block] : 0};
-      tile.template multiply<Bf16Weights>(weights + block * BLOCK, SPAN, strips, BLOCK, ahead);
+      Ahead ahead{address_of(next_keys ? next_keys[block] + first_strip * VALUE_STRIP_BYTES : strips[0]), LINE};
+      tile.template multiply<Bf16Weights, LINE>(weights + block * BLOCK, SPAN, strips, BLOCK, ahead);
     }
     tile.write(results + first_strip * FL_STRIP, result_width(cache_));
   }

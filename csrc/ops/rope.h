@@ -66,7 +66,7 @@ void rope_run(const FlRope& op, const Run& run, int64_t kv_head) {
   const int64_t dim = cache.head_dim, padded = padded_dim(cache), group = cache.heads / cache.kv_heads;
   uint8_t* keys = keys_of(cache, run.table[run.position / BLOCK], kv_head);
   uint8_t* values = keys + key_bytes(cache);
-  for (int64_t at = 0; at < 2 * key_bytes(cache); at += 64) prefetch(keys, at);
+  for (int64_t at = 0; at < 2 * key_bytes(cache); at += LINE) prefetch(address_of(keys) + at);
   // Unused slots get a weight of zero, which a NaN left by the block's last owner would survive.
   if (run.position % BLOCK == 0 && run.count < BLOCK) __builtin_memset(values, 0, key_bytes(cache));
   Head head(op);

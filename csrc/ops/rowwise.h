@@ -13,12 +13,12 @@ INLINE void for_each_row(Pool& pool, int64_t rows, const Body& body) {
 void embed(Pool& pool, const FlEmbed& op, const FlBatch& batch) {
   for_each_row(pool, batch.token_count, [&](int64_t row) {
     const int64_t token = batch.tokens[row];
-    const Bf16* pairs = reinterpret_cast<const Bf16*>(op.table.codes) +
-                        token / FL_STRIP * op.table.depth * FL_STRIP + token % FL_STRIP * 2;
+    const Bf16* pairs =
+        reinterpret_cast<const Bf16*>(op.table.codes) + token / PANEL * op.table.depth * PANEL + token % PANEL * 2;
     float* out = row_of<float>(op.out, row);
     for (int64_t at = 0; at < op.table.depth; at += 2) {
-      out[at] = widen(pairs[at * FL_STRIP]);
-      out[at + 1] = widen(pairs[at * FL_STRIP + 1]);
+      out[at] = widen(pairs[at * PANEL]);
+      out[at + 1] = widen(pairs[at * PANEL + 1]);
     }
   });
 }

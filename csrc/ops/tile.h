@@ -2,8 +2,9 @@
 // Inputs are broadcast and each sum runs down the depth in order, so no result depends on the tile's shape.
 #pragma once
 
-constexpr int PANEL_STRIPS = 4;
+constexpr int PANEL_STRIPS = FL_PANEL_STRIPS;
 constexpr int PANEL = PANEL_STRIPS * FL_STRIP;
+constexpr int LINE = FL_LINE;
 constexpr int TILE_ROWS = ACCUMULATORS / PARTS < 6 ? ACCUMULATORS / PARTS : 6;
 
 constexpr int strips_at_once(int rows) {
@@ -21,17 +22,20 @@ constexpr int64_t strip_bytes(int64_t depth) {
   return depth * (FL_STRIP * Format::BITS / 8);
 }
 
-// Where to prefetch while a tile runs: `distance` bytes from each strip's start, moving `pace` bytes for every
-// 64 that the tile reads. Several tiles over the same weights share the next chunk between them that way.
-struct Ahead {
-  int64_t distance = 0, pace = 64;
-  int64_t skew = 0;  // added for each further strip, when the tile reads a copy with another stride
-};
-
 // Prefetch addresses may lie outside any object, so they are formed as integers.
-INLINE void prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
-}
+INLINE uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address)); }
+
+// Prefetches one stream, `pace` bytes for every line that a tile reads, so that memory works while the tile does.
+struct Ahead {
+  uintptr_t address;
+  int64_t pace;
+
+  INLINE void advance() {
+    prefetch(address);
+    address += pace;
+  }
+};
 
 template <int ROWS, int STRIPS>
 struct Tile {
@@ -56,14 +60,14 @@ struct Tile {
     each([&](Floats& sum, int row, int column) INLINE_LAMBDA { store(to + row * stride + column, sum); });
   }
 
-  // Adds inputs[ROWS][depth] times the strips. `depth` is a multiple of 8.
-  template <class Format>
+  // Adds inputs[ROWS][depth] times the strips, whose lines are PITCH bytes apart. `depth` is a multiple of 8.
+  template <class Format, int PITCH>
   INLINE void multiply(const Input* inputs, int64_t stride, const uint8_t* const* strips, int64_t depth, Ahead& ahead) {
-    constexpr int LINE_DEPTH = 64 / strip_bytes<Format>(1);
-    for (int64_t at = 0; at < depth; at += LINE_DEPTH, ahead.distance += ahead.pace) {
-      UNROLL for (int strip = 0; strip < STRIPS; ++strip) prefetch(strips[strip], strip * ahead.skew + ahead.distance);
+    constexpr int LINE_DEPTH = LINE / strip_bytes<Format>(1);
+    for (int64_t at = 0, offset = 0; at < depth; at += LINE_DEPTH, offset += PITCH) {
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) ahead.advance();
       UNROLL for (int unit = 0; unit < LINE_DEPTH; unit += Format::DEPTH)
-        add_unit(Format{}, inputs + at + unit, stride, strips, strip_bytes<Format>(at + unit));
+        add_unit(Format{}, inputs + at + unit, stride, strips, offset + strip_bytes<Format>(unit));
     }
   }
 

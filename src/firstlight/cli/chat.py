@@ -1,6 +1,7 @@
 """firstlight chat: a conversation in the terminal."""
 
 import contextlib
+import dataclasses
 import sys
 
 from firstlight.config.command_line import parse_command_line
@@ -14,7 +15,7 @@ GREETING = "Type a message. /system TEXT sets the system prompt, /clear starts a
 def _answer(started: Started, messages: list[dict[str, str]]) -> str:
     """Print the reply as it comes. Ctrl-C ends it early."""
     intake, engine = started.intake, started.engine
-    params = SamplingParams(**{"max_tokens": None} | intake.defaults)
+    params = dataclasses.replace(SamplingParams(max_tokens=None), **intake.defaults)
     request, reply = intake.request("chat", intake.chat_prompt(messages), params, stream=True), ""
     engine.add(request)
     with contextlib.suppress(KeyboardInterrupt):

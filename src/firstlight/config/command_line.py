@@ -1,6 +1,7 @@
 """vLLM's command line, into Settings."""
 
 import argparse
+from typing import Any
 
 from firstlight.config import values
 from firstlight.config.resolve import OPTIONS, flag, resolve
@@ -13,7 +14,7 @@ def parse_command_line(program: str, arguments: list[str]) -> Settings:
     for name, option in OPTIONS.items():
         names, parse = filter(None, [flag(name), option.metadata["short"]]), option.metadata["parse"]
         action = argparse.BooleanOptionalAction if parse is values.boolean else "store"
-        extra = {"nargs": "+"} if parse is values.texts else {}
+        extra: dict[str, Any] = {"nargs": "+"} if parse is values.texts else {}
         parser.add_argument(*names, action=action, help=option.metadata["about"], **extra)
     given = vars(parser.parse_args(arguments))
     given.setdefault("model", given.pop("model_tag", None))

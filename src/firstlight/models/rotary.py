@@ -19,7 +19,8 @@ class Rotary:
     def table(self, positions: Array) -> Array:
         """Each position's cosines, then its sines. The angles round to float32, as they did in training."""
         angles = (positions.astype(np.float32)[:, None] * self.frequencies.astype(np.float32)).astype(np.float64)
-        return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.gain).astype(np.float32)
+        table: Array = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.gain
+        return table.astype(np.float32)
 
 
 def _llama3(rope: Config, base: Array, positions: int) -> Rotary:

@@ -19,7 +19,7 @@ class Logprob:
 class CompletionOutput:
     """One choice. `token_ids` includes the token that ended it; `text` does not.
 
-    `finish_reason` is "stop" or "length". `stop_reason` is the stop string or token id, or None for the model's own end.
+    `finish_reason` is "stop" or "length". `stop_reason` is the stop string or token id; None for the usual end.
     """
 
     index: int

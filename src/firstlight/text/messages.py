@@ -1,5 +1,6 @@
 """Chat messages in the shapes that clients send, made into the shape that templates expect."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -40,10 +41,8 @@ def _tool_call(call: Any, where: str) -> Message:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise _wrong(where, "needs a function with a name")
     arguments = function.get("arguments") or {}
-    try:
+    with contextlib.suppress(ValueError, RecursionError):  # a call that was cut short comes back as it was sent out
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        pass  # a call that max_tokens cut short comes back as it was sent out
     return {**call, "function": function | {"arguments": arguments}}
 
 

@@ -12,6 +12,7 @@ from firstlight.errors import Cause, StartError
 
 VERSION = 1
 STRIP = 16
+PANEL = 64
 LIBRARY_NAME = "libfirstlight_kernels.so"
 # Best first. The library answers for those that it was built with and that this CPU has.
 INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "plain")

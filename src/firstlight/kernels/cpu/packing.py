@@ -47,12 +47,12 @@ class Packer:
     def _pack(self, parts: tuple[Matrix, ...], gated: bool) -> abi.Matrix:
         first = parts[0]
         places, strips = _places([part.outputs for part in parts], gated)
-        depth = round_up(first.inputs, GROUP_UNIT)
+        panels, depth = -(-strips * abi.STRIP // abi.PANEL), round_up(first.inputs, GROUP_UNIT)
         group = math.gcd(first.group, MAX_GROUP) if first.group > MAX_GROUP else first.group
         group = group if first.groups > 1 else depth
         is_float = first.encoding is Encoding.FLOAT
-        codes = self._arena.zeros((strips, depth, abi.STRIP), np.uint16 if is_float else np.uint8)
-        scales = self._arena.zeros((0 if is_float else strips, -(-depth // group), abi.STRIP), np.float32)
+        codes = self._arena.zeros((panels, depth, abi.PANEL), np.uint16 if is_float else np.uint8)
+        scales = self._arena.zeros((0 if is_float else panels, -(-depth // group), abi.PANEL), np.float32)
         packed = abi.Matrix(
             codes.ctypes.data,
             None if is_float else scales.ctypes.data,
@@ -65,7 +65,7 @@ class Packer:
             stored = part.read()
             if stored.scales is not None:
                 groups = np.arange(0, depth, group) // part.group
-                scales[place // abi.STRIP, :, place % abi.STRIP] = stored.scales[:, groups]
+                scales[place // abi.PANEL, :, place % abi.PANEL] = stored.scales[:, groups]
             values = stored.values.astype(BFLOAT16, copy=False) if is_float else stored.values
             if values.strides[1] != values.itemsize:
                 values = np.ascontiguousarray(values)
