@@ -39,7 +39,7 @@ class StartPlan:
 def make_plan(settings: Settings, source: Source) -> StartPlan:
     model = describe(source)
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
-    backend = "torch" if dtype != "bfloat16" or settings.kernels == "torch" else "cpu"
+    backend = "torch" if dtype != "bfloat16" or settings.kernels.startswith("torch") else "cpu"
     if backend == "torch" and (not find_spec("torch") or settings.kernels.startswith("cpu")):
         raise StartError(
             Cause.DTYPE_UNSUPPORTED, f"{dtype} needs the PyTorch back end.", "pip install 'firstlight[torch]'"

@@ -1,0 +1,172 @@
+"""Small programs with inputs, on which a kernel is compared with the reference. Probes and tests share them."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from firstlight.kernels import ops
+from firstlight.kernels.backend import Capacity
+from firstlight.kernels.batch import LOGIT_EDIT, NO_EDITS, NO_MASKS, SAMPLE_ROW, Batch, Sampling
+from firstlight.kernels.ops import BLOCK_TOKENS, Buffer, Heads, Program
+from firstlight.kernels.weights import BFLOAT16, FLOAT8, Array, Codes, Encoding, Matrix, Vector
+
+
+@dataclass(frozen=True)
+class Case:
+    program: Program
+    batches: list[Batch]
+
+    @property
+    def capacity(self) -> Capacity:
+        tokens = max(len(batch.tokens) for batch in self.batches)
+        return Capacity(tokens, tokens, 1 + max(int(batch.tables.max()) for batch in self.batches))
+
+
+def numbers(random: Generator, *shape: int) -> Array:
+    """Values that every compute type holds exactly, so that only a kernel's own rounding shows."""
+    values: Array = random.integers(-96, 97, shape) / 64
+    return values.astype(np.float32)
+
+
+def random_vector(random: Generator, length: int) -> Vector:
+    values = numbers(random, length)
+    return Vector(length, lambda: values)
+
+
+def random_matrix(random: Generator, outputs: int, inputs: int, encoding: Encoding, group: int = 0) -> Matrix:
+    if encoding is Encoding.FLOAT:
+        codes = Codes((numbers(random, outputs, inputs) / 16).astype(BFLOAT16))
+        return Matrix(outputs, inputs, lambda: codes)
+    group = group or inputs
+    scales = random.uniform(0.5, 2, (outputs, -(-inputs // group))).astype(np.float32)
+    finite = random.integers(0, 127, (outputs, inputs)) | random.integers(0, 2, (outputs, inputs)) << 7
+    codes = Codes(finite.astype(np.uint8).view(FLOAT8), scales / 2048)
+    return Matrix(outputs, inputs, lambda: codes, encoding, group)
+
+
+def _ints(values: Sequence[int] | Array) -> Array:
+    return np.ascontiguousarray(values, np.int32)
+
+
+def _batch(random: Generator, program: Program, counts: Sequence[int]) -> Batch:
+    rows = sum(counts)
+    blocks = -(-rows // BLOCK_TOKENS)
+    return Batch(
+        tokens=np.zeros(rows, np.int32),
+        starts=_ints(np.cumsum([0, *counts])),
+        computed=np.zeros(len(counts), np.int32),
+        table_starts=_ints([0, blocks]),
+        tables=_ints(range(blocks)),
+        selected=_ints([]),
+        sampling=Sampling(np.empty(0, SAMPLE_ROW), NO_EDITS, NO_MASKS),
+        inputs={name: numbers(random, rows, buffer.width) for name, buffer in program.inputs.items()},
+    )
+
+
+def row_case(random: Generator, program: Program, rows: Sequence[int]) -> Case:
+    """A batch of random inputs for each row count, for ops that leave the cache alone."""
+    return Case(program, [_batch(random, program, [count]) for count in rows])
+
+
+def embed_case(random: Generator, vocabulary: int, width: int, rows: Sequence[int]) -> Case:
+    out = Buffer(width, wide=True)
+    table = random_matrix(random, vocabulary, width, Encoding.FLOAT)
+    case = row_case(random, Program([ops.Embed(table, out)], {}, {"out": out}), rows)
+    for batch in case.batches:
+        batch.tokens[:] = random.integers(0, vocabulary, len(batch.tokens))
+    return case
+
+
+def norm_case(random: Generator, width: int, rows: Sequence[int]) -> Case:
+    x, out = Buffer(width, wide=True), Buffer(width)
+    op = ops.Norm(x, random_vector(random, width), 0.01, out)
+    return row_case(random, Program([op], {"x": x}, {"out": out}), rows)
+
+
+def select_case(random: Generator, width: int, rows: Sequence[int], wide: bool = True) -> Case:
+    x, out = Buffer(width, wide), Buffer(width, wide, selected=True)
+    case = row_case(random, Program([ops.Select(x, out)], {"x": x}, {"out": out}), rows)
+    for batch in case.batches:
+        batch.selected = _ints(np.arange(len(batch.tokens))[::-2][::-1])
+    return case
+
+
+def linear_case(
+    random: Generator,
+    matrices: Sequence[Matrix],
+    rows: Sequence[int],
+    *,
+    bias: bool = False,
+    gated: bool = False,
+    accumulate: bool = False,
+) -> Case:
+    x = Buffer(matrices[0].inputs)
+    out = Buffer(matrices[0].outputs) if gated else Buffer(sum(matrix.outputs for matrix in matrices), wide=True)
+    biases = tuple(random_vector(random, matrix.outputs) for matrix in matrices if bias)
+    op = ops.Linear(x, tuple(matrices), out, biases, gated, accumulate)
+    return row_case(random, Program([op], {"x": x} | ({"out": out} if accumulate else {}), {"out": out}), rows)
+
+
+def attention_case(
+    random: Generator, heads: Heads, steps: Sequence[Sequence[int]], *, window: int = 0, norms: bool = False
+) -> Case:
+    """Rope and then attention. Each step gives every sequence's count of new tokens."""
+    qkv, rotary = Buffer((heads.queries + 2 * heads.keys) * heads.dim, wide=True), Buffer(heads.dim, wide=True)
+    queries, out = Buffer(heads.queries * heads.dim), Buffer(heads.queries * heads.dim)
+    query_norm, key_norm = (random_vector(random, heads.dim) if norms else None for _ in range(2))
+    program = Program(
+        [
+            ops.Rope(qkv, rotary, queries, heads, 0, query_norm, key_norm, 0.01),
+            ops.Attention(queries, out, heads, 0, window),
+        ],
+        {"qkv": qkv, "rotary": rotary},
+        {"queries": queries, "out": out},
+    )
+    blocks = -(-np.sum(steps, axis=0) // BLOCK_TOKENS)
+    tables = np.split(random.permutation(blocks.sum()), np.cumsum(blocks)[:-1])
+    computed, batches = np.zeros(len(blocks), int), []
+    for counts in map(np.array, steps):
+        active = np.flatnonzero(counts)
+        batch = _batch(random, program, counts[active].tolist())
+        batch.computed, batch.table_starts = _ints(computed[active]), _ints(np.cumsum([0, *blocks[active]]))
+        batch.tables = _ints(np.concatenate([tables[sequence] for sequence in active]))
+        angles = random.uniform(0, 2 * np.pi, (counts.sum(), heads.dim // 2))
+        batch.inputs["rotary"] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+        computed += counts
+        batches.append(batch)
+    return Case(program, batches)
+
+
+def sample_case(random: Generator, vocabulary: int, rows: int) -> Case:
+    """Every way of drawing, mixed over the rows."""
+    logits = Buffer(vocabulary, wide=True, selected=True)
+    program = Program([ops.Sample(logits)], {"logits": logits})
+    settings, edits = np.zeros(rows, SAMPLE_ROW), np.zeros((rows, min(vocabulary, 3)), LOGIT_EDIT)
+    choices: dict[str, list[float]] = {
+        "temperature": [0, 0.5, 1.5],
+        "top_p": [1, 0.7, 0.05],
+        "min_p": [0, 0.2],
+        "top_k": [0, 1, 5, vocabulary + 1],
+        "logprobs": [-1, 0, min(4, vocabulary)],
+        "target": [-1, -1, -1, vocabulary - 1],
+        "mask": [-1, 0],
+        "mask_logprobs": [0, 1],
+        "edits": [0, edits.shape[1]],
+    }
+    for name, values in choices.items():
+        settings[name] = random.choice(values, rows)
+    settings["key"], settings["first_edit"] = random.integers(0, 2**63, rows), np.arange(rows) * edits.shape[1]
+    scores = random.normal(0, 3, (rows, vocabulary)).astype(np.float32)
+    edits["token"] = np.argsort(-scores, axis=1)[:, : edits.shape[1]]
+    for name in ("bias", "repetition", "penalty"):
+        edits[name] = random.uniform(0.5, 3, edits.shape)
+    allowed = random.random((1, -(-vocabulary // 32) * 32)) < 0.5
+    allowed[:, max(0, vocabulary - 4) : vocabulary] = True
+    masks = np.packbits(allowed, axis=1, bitorder="little").view(np.uint32)
+    sampling, selected = Sampling(settings, edits.ravel(), masks), _ints(np.arange(rows))
+    batch = dataclasses.replace(_batch(random, Program(), [rows]), selected=selected, sampling=sampling)
+    batch.inputs["logits"] = scores
+    return Case(program, [batch])

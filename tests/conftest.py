@@ -1,0 +1,37 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import checkpoints
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["FIRSTLIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random-weight Qwen3. Tests that change it take `tiny_copy`."""
+    return checkpoints.write_random(tmp_path_factory.mktemp("tiny"), "qwen3")
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return checkpoints.copy(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from pathlib import Path
+
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(checkpoints.SMOL, allow_patterns=["*.json", "*.safetensors"]))

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+
+from firstlight.kernels import cases
+from firstlight.kernels.batch import NO_TOKEN
+from firstlight.kernels.reference import distribution
+from support.kernels import ALL, agree, load
+
+PLAIN = {"temperature": 1, "top_p": 1, "min_p": 0, "top_k": 0, "logprobs": -1, "target": -1, "mask": -1, "edits": 0}
+
+
+def draws(kernel, logits, count=1, **settings):
+    case = cases.sample_case(np.random.default_rng(0), len(logits), count)
+    batch = case.batches[0]
+    batch.inputs["logits"][:] = logits
+    for name, value in (PLAIN | settings).items():
+        batch.sampling.rows[name] = value
+    return load(case, kernel).run(batch).samples.tokens, batch.sampling
+
+
+@pytest.mark.parametrize("kernel", ALL)
+@pytest.mark.parametrize("vocabulary", [5, 33, 257, 3001])
+def test_tokens_are_possible_and_logprobs_match(kernel, vocabulary):
+    agree(cases.sample_case(np.random.default_rng(vocabulary), vocabulary, 150), kernel)
+
+
+@pytest.mark.parametrize("kernel", ALL)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 0.6, "top_p": 0.8}, {"top_p": 0.3}, {"top_k": 7, "top_p": 0.9}, {"min_p": 0.1, "top_k": 40}],
+)
+def test_draws_follow_the_distribution(kernel, settings):
+    logits, count = np.random.default_rng(3).normal(0, 1.5, 600).astype(np.float32), 20_000
+    tokens, sampling = draws(kernel, logits, count, **settings)
+    expected, seen = distribution(logits, sampling, 0) * count, np.bincount(tokens, minlength=600)
+    common = expected >= 5
+    chi_square = np.sum((seen - expected)[common] ** 2 / expected[common])
+    assert not seen[expected == 0].any()
+    assert chi_square < common.sum() + 5 * np.sqrt(2 * common.sum())
+
+
+def test_the_reference_distribution_is_transformers():
+    import torch
+    import transformers as hf
+
+    logits = np.random.default_rng(0).normal(0, 2, 300).astype(np.float32)
+    _, sampling = draws("cpu.plain", logits, temperature=0.7, top_k=30, top_p=0.8, min_p=0.02)
+    scores = torch.tensor(logits)[None]
+    for warp in (
+        hf.TemperatureLogitsWarper(0.7),
+        hf.MinPLogitsWarper(0.02),
+        hf.TopKLogitsWarper(30),
+        hf.TopPLogitsWarper(0.8),
+    ):
+        scores = warp(None, scores)
+    np.testing.assert_allclose(distribution(logits, sampling, 0), scores.softmax(1)[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("kernel", ALL)
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("logits", [[1, np.nan, 2], [1, np.inf, 2], [-np.inf] * 3])
+def test_logits_that_are_not_finite_give_no_token(kernel, temperature, logits):
+    assert draws(kernel, logits, temperature=temperature, top_p=0.5)[0] == [NO_TOKEN]
+
+
+@pytest.mark.parametrize("kernel", ALL)
+def test_extreme_settings_end_at_the_best_token(kernel):
+    logits = np.r_[np.zeros(400), 3, 3, np.zeros(99)]
+    assert draws(kernel, logits, temperature=0)[0] == [400]
+    assert set(draws(kernel, logits, 50, temperature=1e-5)[0]) == {400, 401}
+    assert set(draws(kernel, logits, 50, top_p=1e-30)[0]) == {400, 401}
