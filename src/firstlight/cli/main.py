@@ -12,6 +12,9 @@ from firstlight.version import __version__
 COMMANDS = {
     "serve": "Serve a model with the OpenAI API.",
     "chat": "Talk to a model in the terminal.",
+    "plan": "Print what a start would do, without loading the model.",
+    "selftest": "Run every kernel against the reference.",
+    "doctor": "Explain a failed vLLM, SGLang or firstlight start, or examine this machine.",
 }
 INTERRUPTED = 130
 

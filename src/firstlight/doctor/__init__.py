@@ -1,0 +1,1 @@
+"""Explains failed starts from their logs, and examines machines before anything fails."""
