@@ -1,0 +1,125 @@
+"""The NVIDIA GPUs that the driver reports, or why it reports none."""
+
+import os
+import sys
+from dataclasses import dataclass, replace
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from firstlight.hardware.child import Answer, run_probe
+from firstlight.hardware.compatibility import cuda_major_of_driver
+from firstlight.hardware.gpu_catalogue import Capability, find_gpu_model
+
+ROOT = Path("/")
+
+
+class DriverProblem(Enum):
+    ABSENT = "no NVIDIA driver library was found"
+    NOT_LOADED = "the NVIDIA kernel module is not loaded"
+    NO_PERMISSION = "this process may not open the GPU"
+    NO_DEVICE = "the NVIDIA driver sees no GPU"
+    MISMATCH = "the NVIDIA driver's libraries and kernel module differ in version"
+    FABRIC_NOT_READY = "the NVSwitch fabric manager is not running"
+    COMPAT_UNSUPPORTED = "CUDA's forward-compatibility library does not support this GPU"
+    STUB = "the CUDA toolkit's stub library is loaded in place of the driver"
+    BROKEN = "the NVIDIA driver does not work"
+
+
+_NVML_PROBLEMS = {4: DriverProblem.NO_PERMISSION, 9: DriverProblem.NOT_LOADED, 18: DriverProblem.MISMATCH}
+_CUDA_PROBLEMS = {
+    34: DriverProblem.STUB,
+    802: DriverProblem.FABRIC_NOT_READY,
+    803: DriverProblem.MISMATCH,
+    804: DriverProblem.COMPAT_UNSUPPORTED,
+}
+_FUNCTION_ABSENT, _CUDA_NO_DEVICE = -1, 100
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    capability: Capability | None
+    total_memory: int | None = None  # bytes; NVML has no figure where the GPU shares the host's memory
+    free_memory: int | None = None
+    uuid: str = ""
+
+
+@dataclass(frozen=True)
+class Driver:
+    gpus: tuple[Gpu, ...]  # whatever CUDA_VISIBLE_DEVICES says: see `visible_gpus`
+    version: str | None = None
+    cuda_major: int | None = None  # the newest CUDA that it runs
+    problem: DriverProblem | None = None  # set whenever there are no GPUs
+    detail: str = ""  # the call that failed, and how
+
+
+def gpu_from_facts(facts: dict[str, Any]) -> Gpu:
+    name, (major, minor), total = str(facts["name"]), facts["capability"], facts.get("total") or None
+    model = find_gpu_model(name)
+    capability = (major, minor) if major else model.capability if model else None
+    free = facts.get("free") if total else None
+    return Gpu(facts["index"], name or "NVIDIA GPU", capability, total, free, facts.get("uuid", ""))
+
+
+def _problem(answer: Answer, has_gpus: bool) -> tuple[DriverProblem | None, str]:
+    nvml, cuda = answer.facts.get("nvml_status"), answer.facts.get("cuda_status")
+    nvml_said, cuda_said = f"nvmlInit returned {nvml}", f"cuInit returned {cuda}"
+    if cuda in _CUDA_PROBLEMS:
+        return _CUDA_PROBLEMS[cuda], cuda_said
+    if nvml in _NVML_PROBLEMS and (not has_gpus or _NVML_PROBLEMS[nvml] is DriverProblem.MISMATCH):
+        return _NVML_PROBLEMS[nvml], nvml_said
+    if answer.failure:
+        return DriverProblem.BROKEN, f"{answer.facts.get('stage', 'the driver')}: {answer.failure}"
+    if cuda not in (None, 0, _FUNCTION_ABSENT, _CUDA_NO_DEVICE):
+        return DriverProblem.BROKEN, cuda_said
+    if has_gpus:
+        return None, ""
+    if nvml == 0:
+        return DriverProblem.NO_DEVICE, "NVML lists no device"
+    if nvml is not None:
+        return DriverProblem.BROKEN, nvml_said
+    return DriverProblem.ABSENT, "libnvidia-ml.so.1 does not load"
+
+
+def find_driver(start_cuda: bool = False, seconds: float = 15) -> Driver:
+    """Ask from a child process. `start_cuda` also calls cuInit, which is slower but meets errors that NVML does not."""
+    answer = run_probe("driver", [sys.executable, "-I", "-S"], ["start-cuda"] if start_cuda else [], seconds)
+    facts = answer.facts
+    gpus, cuda_gpus = ([gpu_from_facts(gpu) for gpu in facts.get(key, [])] for key in ("nvml_gpus", "cuda_gpus"))
+    if len(gpus) == len(cuda_gpus):
+        pairs = zip(gpus, cuda_gpus, strict=True)
+        gpus = [replace(gpu, capability=gpu.capability or other.capability) for gpu, other in pairs]
+    gpus = gpus or cuda_gpus
+    version = facts.get("version") or None
+    reported = (facts.get("nvml_cuda") or facts.get("cuda") or 0) // 1000
+    return Driver(
+        tuple(gpus), version, cuda_major_of_driver(version) or reported or None, *_problem(answer, bool(gpus))
+    )
+
+
+def visible_gpus(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+    """Those that CUDA_VISIBLE_DEVICES selects, counting in NVML's order. CUDA stops at the first bad entry."""
+    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if selection is None or "MIG-" in selection:
+        return gpus
+    chosen: list[Gpu] = []
+    for entry in (entry.strip() for entry in selection.split(",")):
+        named = [gpu for gpu in gpus if entry == str(gpu.index) or (entry[:4] == "GPU-" and gpu.uuid.startswith(entry))]
+        if not named:
+            break
+        chosen.append(named[0])
+    return tuple(chosen)
+
+
+def nvidia_devices(root: Path = ROOT) -> list[Path]:
+    """Signs of an NVIDIA GPU that need no driver library: its PCI entry, or its device node."""
+    devices = sorted(root.glob("dev/nvidia[0-9]*"))
+    for folder in sorted(root.glob("sys/bus/pci/devices/*")):
+        try:
+            if (folder / "vendor").read_text().strip() == "0x10de" and (folder / "class").read_text()[:4] == "0x03":
+                devices.append(folder)
+        except OSError:
+            continue
+    return devices

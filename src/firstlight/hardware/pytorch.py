@@ -1,0 +1,51 @@
+"""What an interpreter's PyTorch is, learnt without importing it into this process."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from firstlight.hardware.child import Failure, run_probe
+from firstlight.hardware.fatbin import gpu_code
+from firstlight.hardware.gpus import Gpu, gpu_from_facts
+from firstlight.hardware.interpreter import Interpreter
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    version: str
+    cuda: str | None
+    hip: str | None
+    archs: tuple[str, ...]  # empty if there are none, or if they could not be learnt
+    failure: Failure | None  # of `import torch`; the fields above then come from its files
+    loaded: tuple[Path, ...] = ()  # the shared libraries in a process that has imported it
+    gpus: tuple[Gpu, ...] = ()
+
+
+def _assigned(source: str, name: str) -> str | None:
+    found = re.search(rf"""^{name}\b[^=\n]*= *['"]([^'"\n]+)""", source, re.MULTILINE)
+    return found[1] if found else None
+
+
+def find_torch(interpreter: Interpreter, ask_gpus: bool = False, seconds: float = 20) -> TorchBuild | None:
+    """None if it is not installed. `ask_gpus` starts CUDA in the child, to list the GPUs as PyTorch sees them."""
+    package = interpreter.packages.get("torch")
+    if package is None:
+        return None
+    answer = run_probe("pytorch", [interpreter.executable], ["gpus"] if ask_gpus else [], seconds)
+    facts, source = answer.facts, package.source("version.py")
+    version = facts.get("version") or _assigned(source, "__version__") or package.version or "unknown"
+    cuda, hip = (facts.get(name) or _assigned(source, name) for name in ("cuda", "hip"))
+    if not cuda and (tag := re.search(r"\+cu(\d+)(\d)\b", version)):
+        cuda = f"{tag[1]}.{tag[2]}"
+    library = package.file("lib/libtorch_cuda.so")
+    archs = tuple(facts.get("archs") or (gpu_code(library) if library else ()))
+    failure = Failure("error", facts["error"].strip()[:500]) if "error" in facts else answer.failure
+    return TorchBuild(
+        version,
+        str(cuda) if cuda else None,
+        str(hip) if hip else None,
+        archs,
+        None if facts.get("imported") else failure,
+        tuple(map(Path, facts.get("loaded", ()))),
+        tuple(map(gpu_from_facts, facts.get("gpus", ()))),
+    )
