@@ -41,6 +41,7 @@ struct FlCache {
 struct FlEmbed {
   FlMatrix table;
   FlBuffer out;
+  int64_t first_token, tokens;  // any other token gives zeros
 };
 
 struct FlNorm {

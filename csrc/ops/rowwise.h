@@ -12,10 +12,14 @@ INLINE void for_each_row(Pool& pool, int64_t rows, const Body& body) {
 // The table is packed like any matrix, so a tied output layer shares its memory.
 void embed(Pool& pool, const FlEmbed& op, const FlBatch& batch) {
   for_each_row(pool, batch.token_count, [&](int64_t row) {
-    const int64_t token = batch.tokens[row];
+    const int64_t token = batch.tokens[row] - op.first_token;
+    float* out = row_of<float>(op.out, row);
+    if (token < 0 || token >= op.tokens) {
+      __builtin_memset(out, 0, op.out.width * sizeof(float));
+      return;
+    }
     const Bf16* pairs =
         reinterpret_cast<const Bf16*>(op.table.codes) + token / PANEL * op.table.depth * PANEL + token % PANEL * 2;
-    float* out = row_of<float>(op.out, row);
     for (int64_t at = 0; at < op.table.depth; at += 2) {
       out[at] = widen(pairs[at * PANEL]);
       out[at + 1] = widen(pairs[at * PANEL + 1]);

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +23,21 @@ def start_logging(level: str) -> None:
     if not log.hasHandlers():
         log.addHandler(_StderrHandler())
         log.propagate = False
+
+
+def print_plainly_if_uncaught(error: Exception) -> None:
+    """If this very error ends the program, print its message in place of a traceback."""
+    usual = sys.excepthook
+
+    def hook(kind: type[BaseException], uncaught: BaseException, trace: Any) -> None:
+        if getattr(uncaught, "prints_plainly", False):
+            print(uncaught, file=sys.stderr)
+        else:
+            usual(kind, uncaught, trace)
+
+    vars(error)["prints_plainly"] = True
+    if getattr(usual, "__module__", None) != __name__:
+        sys.excepthook = hook
 
 
 @contextmanager
@@ -46,3 +61,9 @@ def listing(names: list[str], limit: int = 4) -> str:
     """The first few names, and how many more there are."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def table(rows: Sequence[Sequence[str]], indent: int = 0) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join(" " * indent + line.rstrip() for line in lines)

@@ -75,3 +75,14 @@ class RequestError(FirstlightError, ValueError):
 
 class EngineError(FirstlightError, RuntimeError):
     """A request was valid, but the engine could not finish it."""
+
+
+def explain_unforeseen(error: Exception) -> StartError:
+    detail = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+    if isinstance(error, MemoryError):
+        fixes = "close other programs, or raise this one's memory limit", "or pass a smaller --kv-cache-memory-bytes"
+        return StartError(Cause.HOST_OUT_OF_MEMORY, f"The system ran out of memory. {detail}", *fixes)
+    if isinstance(error, ImportError):
+        message = f"A package that firstlight needs is missing or broken. {detail}"
+        return StartError(Cause.PACKAGE_VERSION_CONFLICT, message, "run `pip check`, or install into a new environment")
+    return StartError(Cause.UNKNOWN, detail, "run again with --debug for the traceback, and report it")

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from firstlight.kernels import cases
 from firstlight.kernels.backend import Target
 from firstlight.kernels.compare import WrongResultError, check
+from firstlight.kernels.floats import FLOAT8
 from firstlight.kernels.ops import Heads
-from firstlight.kernels.weights import FLOAT8, Codes, Encoding, Matrix
+from firstlight.kernels.weights import Codes, Encoding, Matrix
 from support.kernels import ALL, NATIVE, agree, load
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)

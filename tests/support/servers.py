@@ -4,9 +4,11 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -60,3 +62,33 @@ def serving(*arguments, command=(*COMMAND, "serve"), **options):
         finally:
             process.kill()
             process.wait()
+
+
+@contextmanager
+def mock_site(answer):
+    """A loopback site. `answer(path)` gives status, headers and body. Yields its URL and the paths it was asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.received = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, body = answer(self.path) if self.command != "POST" else answer(self.path, self.received)
+            self.send_response(status)
+            for name, value in ({"Content-Length": len(body)} | headers).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            with suppress(ConnectionError):
+                self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_HEAD = do_POST = do_GET  # noqa: N815
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site:
+        threading.Thread(target=site.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{site.server_port}", asked
+        finally:
+            site.shutdown()

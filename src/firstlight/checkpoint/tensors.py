@@ -6,22 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
 from firstlight.checkpoint.files import check_not_a_stand_in, corrupt, read_json, unreadable
 from firstlight.console import listing
 from firstlight.errors import Cause, StartError
-from firstlight.kernels.weights import BFLOAT16, FLOAT8, Array
+from firstlight.kernels.floats import BFLOAT16, FLOAT8, FLOAT8_E5M2, POWER_OF_TWO, Array
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000
 DTYPES: dict[str, Any] = {
     "BF16": BFLOAT16,
     "F8_E4M3": FLOAT8,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "F8_E5M2": FLOAT8_E5M2,
+    "F8_E8M0": POWER_OF_TWO,
     "BOOL": np.bool_,
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},

@@ -6,6 +6,7 @@ import numpy as np
 
 from firstlight.checkpoint.formats.base import Format
 from firstlight.checkpoint.store import FLOATS, TensorStore
+from firstlight.kernels.floats import to_float32
 from firstlight.kernels.weights import Codes, Matrix, Vector
 
 
@@ -39,7 +40,7 @@ class StoredWeights:
 
     def vector(self, name: str, length: int) -> Vector:
         tensor = self._store.take(name, FLOATS, (length,))
-        return Vector(length, lambda: tensor.read().astype(np.float32))
+        return Vector(length, lambda: to_float32(tensor.read()))
 
     def dismiss(self, prefix: str) -> None:
         self._store.dismiss(prefix)

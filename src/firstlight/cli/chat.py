@@ -33,7 +33,7 @@ def _answer(started: Started, messages: list[dict[str, str]]) -> str:
 
 
 def run(arguments: list[str]) -> int:
-    started = start(parse_command_line("firstlight chat", arguments))
+    started = start(parse_command_line("firstlight chat MODEL [flags]", arguments)[0])
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - gives `input` line editing and history
     print(GREETING, file=sys.stderr)

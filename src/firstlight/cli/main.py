@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 
-from firstlight.errors import Cause, FirstlightError, StartError
+from firstlight.errors import Cause, FirstlightError, StartError, explain_unforeseen
 from firstlight.version import __version__
 
 COMMANDS = {
@@ -46,8 +46,12 @@ def main(arguments: list[str] | None = None) -> int:
         return _run(arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
-    except FirstlightError as error:
+    except BrokenPipeError:  # a pager was closed
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
         if "--debug" in arguments:
             traceback.print_exc()
-        print(error if isinstance(error, StartError) else f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, StartError) and error.cause is Cause.BAD_ARGUMENT else 1
+        explained = error if isinstance(error, FirstlightError) else explain_unforeseen(error)
+        print(explained if isinstance(explained, StartError) else f"error: {explained}", file=sys.stderr)
+        return 2 if isinstance(explained, StartError) and explained.cause is Cause.BAD_ARGUMENT else 1

@@ -1,21 +1,109 @@
-"""vLLM's command line, into Settings."""
+"""vLLM's command line, also as it arrives after a trip through a forum, into Settings."""
 
-import argparse
+import re
+import shutil
+import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 from firstlight.config import values
-from firstlight.config.resolve import OPTIONS, flag, resolve
+from firstlight.config.compatibility import SHORT_FLAGS
+from firstlight.config.names import DASHES, OPTIONS, arity, lookup
+from firstlight.config.resolve import resolve
 from firstlight.config.settings import Settings
+from firstlight.errors import Cause, StartError
+
+_FLAG = re.compile(rf"([{re.escape(DASHES)}]+[A-Za-z][^=\s]*)(?:[=\s]\s*(.*))?", re.DOTALL)
+_CLOSING = {"“": "”“", "”": "”", "‘": "’‘", "’": "’"}
 
 
-def parse_command_line(program: str, arguments: list[str]) -> Settings:
-    parser = argparse.ArgumentParser(program, argument_default=argparse.SUPPRESS)
-    parser.add_argument("model_tag", nargs="?", metavar="MODEL")
+def _words(arguments: list[str]) -> Iterator[str]:
+    """The words that the shell would have made, had it known no-break spaces and curly quotes."""
+    pieces = (piece for item in arguments for piece in ([item] if "{" in item else re.split("[\u00a0\u3000]", item)))
+    for piece in pieces:
+        word = piece.replace("\u200b", "").strip()
+        if piece and word in ("", "\\", "`"):  # what is left of a line continuation
+            continue
+        if quoted := re.fullmatch(r"([^=\s]+=)?([“”‘’])(.*)", word, re.DOTALL):
+            start, closers, inside = quoted[1] or "", tuple(_CLOSING[quoted[2]]), quoted[3]
+            while not inside.endswith(closers):
+                if (more := next(pieces, None)) is None:
+                    raise StartError(
+                        Cause.BAD_ARGUMENT, f"A curly quote, {quoted[2]}, is never closed.", "use ' instead"
+                    )
+                inside += f" {more}"
+            word = start + inside[:-1]
+        yield word
+
+
+def _is_boolean(word: str) -> bool:
+    return word.lower() in values.BOOLEANS
+
+
+def split_flags(arguments: list[str], own: dict[str, bool]) -> tuple[list[tuple[str, Any]], dict[str, Any]]:
+    """Settings in order, and the command's own flags. `own` tells for each of those whether it takes a value."""
+    words = [re.sub(r"^-O(\d)$", r"-O=\1", word) for word in _words(arguments)]
+    settings: list[tuple[str, Any]] = []
+    command: dict[str, Any] = {}
+    positionals: list[str] = []
+    while words:
+        if not (flag := _FLAG.fullmatch(word := words.pop(0))):
+            positionals.append(word)
+            continue
+        head, dot, path = flag[1].partition(".")
+        name, negated = head.lstrip(DASHES).replace("_", "-"), False
+        if name not in own:
+            name, negated = lookup(head, abbreviated=True)
+        kind = "one" if dot or own.get(name) else "switch" if name in own else arity(name)
+        given = [] if flag[2] is None else [flag[2]]
+        while words and not _FLAG.fullmatch(words[0]) and (not given or (kind == "list" and flag[2] is None)):
+            if kind == "switch" and not _is_boolean(words[0]):
+                break
+            given.append(words.pop(0))
+        if not given and kind != "switch" and name != "hf-token":  # bare, that means the saved token
+            raise StartError(Cause.BAD_ARGUMENT, f"--{name} needs a value.")
+        value = given if kind == "list" else given[0] if given else True if kind == "switch" else None
+        if name in own:
+            command[name] = value
+        else:
+            settings.append(("no-" * negated + name + dot + path, value))
+    models = {*positionals, *(value for name, value in settings if name == "model")}
+    if len(models) > 1:
+        message = f"One model is expected, but {len(models)} words stand outside any flag."
+        raise StartError(
+            Cause.BAD_ARGUMENT, message, "look for a flag that lost its dashes, or a value that needs quotes"
+        )
+    return [*settings, *(("model", model) for model in positionals)], command
+
+
+def help_text(usage: str, own: dict[str, str]) -> str:
+    shorts = {name: f", -{short}" for short, name in SHORT_FLAGS.items()}
+    rows = {f"--{name}": about for name, about in own.items()}
+    rows["--config FILE"] = "A YAML or JSON file of these settings. Flags win over it."
     for name, option in OPTIONS.items():
-        names, parse = filter(None, [flag(name), option.metadata["short"]]), option.metadata["parse"]
-        action = argparse.BooleanOptionalAction if parse is values.boolean else "store"
-        extra: dict[str, Any] = {"nargs": "+"} if parse is values.texts else {}
-        parser.add_argument(*names, action=action, help=option.metadata["about"], **extra)
-    given = vars(parser.parse_args(arguments))
-    given.setdefault("model", given.pop("model_tag", None))
-    return resolve(given)
+        switch = arity(name) == "switch"
+        default = (
+            f" Default: {option.default}." if isinstance(option.default, (int, float, str)) and option.default else ""
+        )
+        rows[f"--{'[no-]' * switch}{name}{shorts.get(name, '')}"] = option.metadata["about"] + default
+    width = shutil.get_terminal_size().columns
+    lines = [
+        f"  {flag}\n{textwrap.indent(textwrap.fill(about, max(40, width - 8)), ' ' * 6)}"
+        for flag, about in rows.items()
+    ]
+    ending = (
+        "vLLM's other flags are accepted with a notice, or refused with the reason: see docs/vllm-compatibility.md."
+    )
+    return "\n".join([f"usage: {usage}", "", *lines, "", ending])
+
+
+def parse_command_line(
+    usage: str, arguments: list[str], own: dict[str, str] | None = None, needs_model: bool = True
+) -> tuple[Settings, dict[str, Any]]:
+    """`own` maps the command's own flags, written as "json" or "gpus SPEC", to their help."""
+    own = own or {}
+    if any(re.fullmatch(r"-h|--help(=.*)?", argument) for argument in arguments):
+        print(help_text(usage, own))
+        raise SystemExit(0)
+    settings, command = split_flags(arguments, {name.split()[0]: " " in name for name in own})
+    return resolve(settings, needs_model), command

@@ -1,28 +1,109 @@
-"""Named values, from any source, into Settings."""
+"""Named values from flags, files, keywords and variables, into Settings."""
 
-from dataclasses import fields
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
+from firstlight.config import values
+from firstlight.config.compatibility import (
+    FOREIGN_FLAGS,
+    HONOURED_VARIABLES,
+    OLD_SWITCHES,
+    RENAMED_FLAGS,
+    VARIABLE_ROWS,
+)
+from firstlight.config.files import read_settings_file
+from firstlight.config.names import OPTIONS, lookup
 from firstlight.config.settings import Settings
 from firstlight.errors import Cause, StartError
 
-OPTIONS = {item.name: item for item in fields(Settings)}
+
+def _parse(name: str, parse: values.Parser, value: Any, label: str | None = None) -> Any:
+    try:
+        return parse(value)
+    except ValueError as error:
+        shown = "" if name in OPTIONS and not OPTIONS[name].repr else f", not {value!r:.120}"
+        raise StartError(Cause.BAD_ARGUMENT, f"{label or f'--{name}'} must be {error}{shown}.") from error
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _set_inside(named: dict[str, Any], name: str, path: list[str], value: Any) -> None:
+    section = named[name] = dict(_parse(name, values.json_object, named.get(name) or {}))
+    for key in path[:-1]:
+        section[key] = dict(section[key]) if isinstance(section.get(key), dict) else {}
+        section = section[key]
+    section[path[-1]] = values.json_or_text(value)
 
 
-def resolve(given: dict[str, Any]) -> Settings:
-    parsed = {}
-    for name, value in given.items():
-        if name not in OPTIONS:
-            raise StartError(Cause.BAD_ARGUMENT, f"There is no setting {flag(name)}.")
-        if value is not None:
-            try:
-                parsed[name] = OPTIONS[name].metadata["parse"](value)
-            except ValueError as error:
-                raise StartError(Cause.BAD_ARGUMENT, f"{flag(name)} must be {error}, not {value!r}.") from error
-    if not parsed.get("model"):
-        raise StartError(Cause.BAD_ARGUMENT, "No model was named.", "pass a checkpoint's folder, or a hub id")
-    return Settings(**parsed)
+def canonical(given: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """One value for each setting, under today's name. Of two for one setting the later wins, as in vLLM."""
+    named: dict[str, Any] = {}
+    for spelling, value in given:
+        head, *path = spelling.split(".")
+        name, negated = lookup(head)
+        if value is None:
+            continue
+        if negated:
+            value = not _parse(name, values.boolean, value)
+        if name in OLD_SWITCHES:
+            target, when_on, when_off = OLD_SWITCHES[name]
+            name, value = target, when_on if _parse(name, values.boolean, value) else when_off
+        name, *path = [*RENAMED_FLAGS.get(name, name).split("."), *path]
+        if path and name not in FOREIGN_FLAGS:
+            _set_inside(named, name, path, value)
+        elif value is not None:
+            named[name] = value
+    return named
+
+
+def _variables(environment: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """The settings that variables give, and the names of those without effect."""
+    parsed, idle = {}, []
+    for variable, value in sorted(environment.items()):
+        if not variable.startswith("VLLM_") or not value.strip():
+            continue
+        if name := HONOURED_VARIABLES.get(variable):
+            parsed[name] = _parse(name, OPTIONS[name].metadata["parse"], value.strip(), variable)
+            continue
+        treatment, reason, _ = next(
+            row for row in VARIABLE_ROWS if any(fnmatchcase(variable, pattern) for pattern in row[2].split())
+        )
+        if treatment == "refused" and value.strip().lower() not in ("0", "false"):
+            raise StartError(
+                Cause.BAD_ARGUMENT, f"{variable} is set, and is not supported. {reason}", f"unset {variable}"
+            )
+        close = difflib.get_close_matches(variable, HONOURED_VARIABLES, 1, 0.9)
+        idle.append(f"{variable} (did you mean {close[0]}?)" if close else variable)
+    return parsed, idle
+
+
+def _check_foreign(name: str, value: Any) -> None:
+    flag = FOREIGN_FLAGS[name]
+    if flag.treatment == "refused" and not _parse(name, flag.asks_for_nothing, value):
+        shown = f" {value!s:.60}" if flag.accepted else ""
+        raise StartError(Cause.BAD_ARGUMENT, f"--{name}{shown} is not supported. {flag.reason}", f"drop --{name}")
+
+
+def resolve(given: Mapping[str, Any] | list[tuple[str, Any]], needs_model: bool = True) -> Settings:
+    """`given` wins over the settings file that it may name, and that over the environment."""
+    named = canonical(given.items() if isinstance(given, Mapping) else given)
+    if "config" in named:
+        path = _parse("config", values.text, named.pop("config"))
+        named = canonical(read_settings_file(path)) | named
+        if "config" in named:
+            raise StartError(Cause.BAD_ARGUMENT, f"{path} names another settings file.", "merge the two files")
+    parsed, idle = _variables(os.environ)
+    for name, value in named.items():
+        if name in OPTIONS:
+            parsed[name] = _parse(name, OPTIONS[name].metadata["parse"], value)
+        else:
+            _check_foreign(name, value)
+            idle.append(f"--{name}")
+    if needs_model and not parsed.get("model"):
+        fix = (
+            "put a checkpoint's folder or a hub id right after the command, such as `firstlight serve Qwen/Qwen3-0.6B`"
+        )
+        raise StartError(Cause.BAD_ARGUMENT, "No model was named.", fix)
+    fields = {name.replace("-", "_"): value for name, value in parsed.items()}
+    return Settings(**fields, given=frozenset(parsed), without_effect=tuple(idle))

@@ -7,8 +7,8 @@ from firstlight.config import values
 from firstlight.config.values import Parser, boolean, choice, json_object, quantity, text, texts, whole
 
 
-def option(default: Any, parse: Parser, about: str, *, short: str | None = None, secret: bool = False) -> Any:
-    metadata = {"parse": parse, "about": about, "short": short}
+def option(default: Any, parse: Parser, about: str, *, secret: bool = False) -> Any:
+    metadata = {"parse": parse, "about": about}
     if isinstance(default, dict):
         return field(default_factory=dict, metadata=metadata)
     return field(default=default, repr=not secret, metadata=metadata)
@@ -29,17 +29,28 @@ class Settings:
     tokenizer_revision: str | None = option(None, text, "The hub revision of --tokenizer.")
     download_dir: str | None = option(None, text, "Where downloads are cached.")
     hf_token: str | None = option(None, text, "The hub token; HF_TOKEN is used otherwise.", secret=True)
+    use_modelscope: bool = option(False, boolean, "Download from ModelScope; needs the modelscope extra.")
     hf_overrides: dict[str, Any] = option({}, json_object, "Values that replace those of config.json.")
     dtype: str = option("auto", DTYPES, "The compute type: auto, bfloat16, float16 or float32.")
-    quantization: str | None = option(None, text, "Must match the checkpoint, which decides.", short="-q")
+    quantization: str | None = option(None, text, "Must match the checkpoint, which decides.")
 
     # Devices and kernels
-    device: str = option("auto", choice("auto", "cpu"), "auto or cpu.")
+    device: str = option(
+        "auto", choice("auto", "cpu", "cuda", gpu="cuda"), "cpu, cuda, or auto: a GPU if there is one."
+    )
     kernels: str = option("auto", text, "Force a back end (cpu, torch) or one kernel set, such as cpu.avx2.")
     threads: int | None = option(None, whole(1, 1024), "CPU threads; by default one a core, within affinity and quota.")
+    cpu_cores: tuple[int, ...] = option((), values.cores, "Run on these cores, such as 0-7,16, one thread each.")
+    attention_backend: str | None = option(None, text, "The attention kernel to try first on a GPU.")
+    enforce_eager: bool = option(False, boolean, "Use no CUDA graphs.")
+    batch_invariant: bool = option(False, boolean, "Refuse kernels whose results depend on the batch.")
+    tensor_parallel_size: int = option(1, whole(1, 4096), "Split each layer over this many devices.")
+    pipeline_parallel_size: int = option(1, whole(1, 4096), "Split the layers into this many stages.")
 
     # Memory and batching
     max_model_len: int | None = option(None, values.length, "The context length; by default the longest that fits.")
+    allow_long_max_model_len: bool = option(False, boolean, "Allow a context longer than the model was trained on.")
+    cpu_kv_cache_gib: int = option(0, whole(0), "The size of the KV cache on a CPU, in GiB.")
     kv_cache_memory_bytes: int | None = option(None, quantity, "The size of the KV cache, such as 4G.")
     gpu_memory_utilization: float = option(0.92, values.fraction, "The share of each GPU's memory to use.")
     max_num_seqs: int = option(256, whole(), "The most sequences in one step.")
@@ -65,6 +76,9 @@ class Settings:
     uvicorn_log_level: str = option("warning", LOG_LEVELS, "The HTTP server's log level; info logs each request.")
     log_level: str = option("info", LOG_LEVELS, "firstlight's own log level.")
     debug: bool = option(False, boolean, "Print tracebacks.")
+
+    given: frozenset[str] = frozenset()  # the flags that were set, as opposed to left at their defaults
+    without_effect: tuple[str, ...] = ()  # the harmless flags and variables that were given
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Parsers for the values of settings. Each takes text or a Python value, and raises ValueError with what it expects."""
 
+import contextlib
 import json
 import math
 import re
@@ -7,14 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 Parser = Callable[[Any], Any]
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _SCALED = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(i?b)?", re.IGNORECASE)
 
 
 def boolean(value: Any) -> bool:
-    if str(value).strip().lower() not in _BOOLEANS:
+    if str(value).strip().lower() not in BOOLEANS:
         raise ValueError("true or false")
-    return _BOOLEANS[str(value).strip().lower()]
+    return BOOLEANS[str(value).strip().lower()]
 
 
 def _float(value: Any) -> float:
@@ -65,7 +66,7 @@ def length(value: Any) -> int | None:
 
 def text(value: Any) -> str:
     if isinstance(value, (dict, list, tuple, bool)) or not str(value) or "\0" in str(value):
-        raise ValueError("one piece of text")
+        raise ValueError("one piece of text that is not empty")
     return str(value)
 
 
@@ -73,10 +74,9 @@ def texts(value: Any) -> tuple[str, ...]:
     """Several values, or one that is a JSON list."""
     values = list(value) if isinstance(value, (list, tuple)) else [value]
     if len(values) == 1 and str(values[0]).startswith("["):
-        try:
-            values = json.loads(values[0])
-        except ValueError:
-            raise ValueError('a list, such as ["a", "b"]') from None
+        values = json_or_text(values[0])
+        if not isinstance(values, list):
+            raise ValueError('a list, such as ["a", "b"]')
     return tuple(text(item) for item in values)
 
 
@@ -90,11 +90,41 @@ def choice(*allowed: str, **aliases: str) -> Parser:
     return parse
 
 
+def cores(value: Any) -> tuple[int, ...]:
+    """A list such as 0-7,16. vLLM's bars between ranks are accepted, and its words for no binding give none."""
+    if str(value).lower() in ("auto", "all", "nobind"):
+        return ()
+    spans = [re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip()) for part in re.split(r"[,|]", str(value))]
+    found = [core for span in spans if span for core in range(int(span[1]), int(span[2] or span[1]) + 1)]
+    if not all(spans) or not found:
+        raise ValueError("a list of cores, such as 0-7,16")
+    return tuple(dict.fromkeys(found))
+
+
+def straighten(content: str) -> str:
+    return content.translate(str.maketrans("“”‘’", "\"\"''"))
+
+
+def json_or_text(value: Any) -> Any:
+    """Text as the JSON that it spells, also after a forum curled its quotes or a shell removed them."""
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value)
+    if value.lower() in ("true", "false"):
+        return boolean(value)
+    if value.lstrip().startswith(("{", "[")):
+        import yaml
+
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(straighten(value))
+        with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
+            return yaml.safe_load(re.sub(r":(?![/ ])", ": ", straighten(value)))
+    return value
+
+
 def json_object(value: Any) -> dict[str, Any]:
-    try:
-        parsed = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, dict):
+    parsed = json_or_text(value)
+    if not isinstance(parsed, dict) or not all(isinstance(key, str) for key in parsed):
         raise ValueError("""a JSON object, in single quotes on a command line: '{"key": "value"}'""")
     return parsed

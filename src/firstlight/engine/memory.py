@@ -4,57 +4,114 @@ from dataclasses import dataclass
 
 from firstlight.config.settings import Settings
 from firstlight.console import size_text
+from firstlight.engine.devices import Devices, Room
 from firstlight.errors import Cause, StartError
 from firstlight.kernels.backend import Capacity, Target
-from firstlight.kernels.ops import BLOCK_TOKENS
-from firstlight.models.model import Model
+from firstlight.kernels.ops import BLOCK_TOKENS, Program
 from firstlight.scheduler.scheduler import blocks_for
 
 CPU_STEP_TOKENS = 512  # enough rows to be bound by arithmetic, few enough to keep other streams flowing
+GPU_STEP_TOKENS = 8192
 SCORING_ROWS = 64  # logit rows in a step beyond one a sequence, for prompt logprobs
-HOST_RESERVE = 192 << 20  # the tokenizer, the server and requests
+HOST_RESERVE = 128 << 20  # the tokenizer, the server and requests
+GPU_RESERVE = 1 << 30  # the CUDA context, libraries' workspaces and graphs
 LARGE_CACHE = 8 << 30  # by default a CPU's cache stops here, unless one context needs more
 
 
 @dataclass(frozen=True)
-class Room:
-    """The memory that one device offers."""
+class Usage:
+    """One rank's memory, in bytes."""
 
-    size: int
-    source: str  # completes "... are available"
+    room: Room
+    weights: int
+    working: int  # activations and everything else
+    block: int
+
+    @property
+    def left(self) -> int:
+        return self.room.size - self.weights - self.working
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     context: int
     capacity: Capacity
-    weights: int
-    working: int  # activations and everything else
-    cache: int
-    room: Room
+    fullest: Usage  # of the rank that limits the cache
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.capacity.blocks * self.fullest.block
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.capacity.blocks * BLOCK_TOKENS
 
 
-def fit_memory(settings: Settings, model: Model, target: Target, room: Room) -> MemoryPlan:
-    program, longest = model.program, model.spec.rotary.max_positions
-    context = settings.max_model_len or longest
-    if context > longest:
-        message = f"--max-model-len is {context:,}, but the model has {longest:,} positions."
-        raise StartError(Cause.MAX_MODEL_LEN_TOO_LARGE, message, f"pass --max-model-len {longest}")
-    tokens = settings.max_num_batched_tokens or CPU_STEP_TOKENS
+def _usage(program: Program, target: Target, room: Room, tokens: int, selected: int) -> Usage:
+    activations = sum(
+        (selected if buffer.selected else tokens) * buffer.width * (4 if buffer.wide else target.float_bytes)
+        for buffer in program.buffers
+    )
+    reserve = HOST_RESERVE if target.device == "cpu" else GPU_RESERVE
+    return Usage(room, program.weight_bytes(target.float_bytes), activations + reserve, target.block_bytes(program))
+
+
+def _more_memory(settings: Settings, target: Target) -> str:
+    if target.device == "cpu":
+        return "or free some memory, or raise this process's limit"
+    higher = "raise --gpu-memory-utilization, or " if settings.gpu_memory_utilization < 0.95 else ""
+    return f"or {higher}spread the model over more GPUs with --tensor-parallel-size"
+
+
+def _out_of_memory(settings: Settings, target: Target, usage: Usage, cache: int, fix: str) -> StartError:
+    parts = {"weights": usage.weights, "working memory": usage.working, "the KV cache": cache}
+    needs = ", ".join(f"{size_text(size)} for {name}" for name, size in parts.items())
+    message = f"The model needs {needs}, but only {size_text(usage.room.size)} are available {usage.room.source}."
+    cause = Cause.HOST_OUT_OF_MEMORY if target.device == "cpu" else Cause.GPU_OUT_OF_MEMORY
+    return StartError(cause, message, fix, _more_memory(settings, target))
+
+
+def _blocks(settings: Settings, target: Target, usage: Usage, context: int) -> int:
+    asked = settings.kv_cache_memory_bytes or (settings.cpu_kv_cache_gib << 30 if target.device == "cpu" else 0)
+    if usage.left < usage.block:
+        fix = "choose a smaller or a quantized checkpoint"
+        if usage.working > usage.weights:
+            fix = "lower --max-num-batched-tokens or --max-num-seqs, and keep chunked prefill on"
+        raise _out_of_memory(settings, target, usage, usage.block, fix)
+    if asked > usage.left:
+        raise _out_of_memory(
+            settings, target, usage, asked, f"pass --kv-cache-memory-bytes {usage.left >> 20}M or less"
+        )
+    if asked or target.device != "cpu":
+        return (asked or usage.left) // usage.block
+    return min(usage.left, max(blocks_for(context) * usage.block, min(usage.left // 2, LARGE_CACHE))) // usage.block
+
+
+def _cache_too_small(settings: Settings, target: Target, plan: MemoryPlan, context: int) -> StartError:
+    needed, usage = blocks_for(context) * plan.fullest.block, plan.fullest
+    sized = settings.kv_cache_memory_bytes or settings.cpu_kv_cache_gib
+    limit = "was given" if sized else f"has, beside {size_text(usage.weights)} of weights {usage.room.source},"
+    message = (
+        f"A context of {context:,} tokens needs a KV cache of {size_text(needed)}, but the cache {limit} "
+        f"{size_text(plan.cache_bytes)}: enough for {plan.cache_tokens:,} tokens."
+    )
+    shorter = [f"pass --max-model-len {plan.cache_tokens}, or drop the flag"] if plan.cache_tokens else []
+    larger = f"{'or ' * len(shorter)}pass --kv-cache-memory-bytes {-(-needed >> 20)}M"
+    return StartError(Cause.KV_CACHE_TOO_SMALL, message, *shorter, larger if sized else _more_memory(settings, target))
+
+
+def fit_memory(settings: Settings, programs: list[Program], devices: Devices, positions: int) -> MemoryPlan:
+    """All ranks get the number of blocks that the fullest one can hold."""
+    target, context = devices.target, settings.max_model_len or positions
+    tokens = settings.max_num_batched_tokens or (CPU_STEP_TOKENS if target.device == "cpu" else GPU_STEP_TOKENS)
     tokens = tokens if settings.enable_chunked_prefill else max(tokens, context)
     selected = min(tokens, settings.max_num_seqs + SCORING_ROWS)
-    weights, block = program.weight_bytes(target.float_bytes), target.block_bytes(program)
-    working = HOST_RESERVE + sum(
-        (selected if item.selected else tokens) * item.width * (4 if item.wide else target.float_bytes)
-        for item in program.buffers
+    rooms = devices.rooms
+    usages = [_usage(programs[rank % len(programs)], target, room, tokens, selected) for rank, room in enumerate(rooms)]
+    blocks, _, rank = min(
+        (_blocks(settings, target, item, context), item.left, rank) for rank, item in enumerate(usages)
     )
-    left = room.size - weights - working
-    if left < block:
-        message = f"The model needs {size_text(weights + working)}, but {size_text(room.size)} are free {room.source}."
-        raise StartError(Cause.HOST_OUT_OF_MEMORY, message)
-    cache = settings.kv_cache_memory_bytes or min(left, max(blocks_for(context) * block, min(left // 2, LARGE_CACHE)))
-    blocks = cache // block
-    if blocks * BLOCK_TOKENS < context and (settings.max_model_len or not blocks):
-        raise StartError(Cause.KV_CACHE_TOO_SMALL, f"The cache holds only {blocks * BLOCK_TOKENS:,} tokens.")
-    context = min(context, blocks * BLOCK_TOKENS)
-    return MemoryPlan(context, Capacity(tokens, selected, blocks), weights, working, blocks * block, room)
+    plan = MemoryPlan(min(context, blocks * BLOCK_TOKENS), Capacity(tokens, selected, blocks), usages[rank])
+    if blocks == 0 or plan.context < (settings.max_model_len or 0):
+        raise _cache_too_small(settings, target, plan, settings.max_model_len or BLOCK_TOKENS)
+    return plan

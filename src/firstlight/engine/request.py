@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from firstlight.config.sampling import SamplingParams
-from firstlight.kernels.weights import Array
+from firstlight.kernels.floats import Array
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 from firstlight.checkpoint.files import Json, read_json
 from firstlight.config.sampling import SamplingParams
 from firstlight.config.settings import Settings
-from firstlight.engine.source import find_tokenizer
 from firstlight.errors import Cause, RequestError, StartError
 from firstlight.models.model import Source
 from firstlight.text.template import ChatTemplate
@@ -71,8 +70,7 @@ class TextKit:
     end_tokens: list[int]
 
 
-def load_text_kit(settings: Settings, source: Source, vocabulary: int) -> TextKit:
-    folder = find_tokenizer(settings, source)
+def load_text_kit(settings: Settings, source: Source, folder: Path, vocabulary: int) -> TextKit:
     tokenizer = Tokenizer(folder)
     template = ChatTemplate(folder, tokenizer, settings.chat_template, settings.default_chat_template_kwargs)
     return TextKit(

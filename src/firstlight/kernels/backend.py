@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import msgspec
+
 from firstlight.kernels.batch import Batch, Result
 from firstlight.kernels.ops import BLOCK_TOKENS, Program
 
@@ -18,6 +20,17 @@ class Target:
     device: str = "cpu"
     dtype: str = "bfloat16"
     threads: int = 1
+    only: str | None = None  # the one kernel set that --kernels allows
+    capability: tuple[int, int] | None = None  # of the GPU
+    hardware: str = ""  # the GPU and its driver, by name
+    grouped_scales: bool = True  # whether the model's quantized weights have several scales an output
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @staticmethod
+    def from_json(text: str) -> "Target":
+        return msgspec.json.decode(text, type=Target)
 
     @property
     def float_bytes(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from firstlight.kernels.weights import Array
+from firstlight.kernels.floats import Array
 
 # Both layouts match csrc/abi.h.
 SAMPLE_ROW = np.dtype(

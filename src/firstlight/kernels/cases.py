@@ -10,8 +10,9 @@ from numpy.random import Generator
 from firstlight.kernels import ops
 from firstlight.kernels.backend import Capacity
 from firstlight.kernels.batch import LOGIT_EDIT, NO_EDITS, NO_MASKS, SAMPLE_ROW, Batch, Sampling
+from firstlight.kernels.floats import FLOAT8, Array, to_bfloat16
 from firstlight.kernels.ops import BLOCK_TOKENS, Buffer, Heads, Program
-from firstlight.kernels.weights import BFLOAT16, FLOAT8, Array, Codes, Encoding, Matrix, Vector
+from firstlight.kernels.weights import Codes, Encoding, Matrix, Vector
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def random_vector(random: Generator, length: int) -> Vector:
 
 def random_matrix(random: Generator, outputs: int, inputs: int, encoding: Encoding, group: int = 0) -> Matrix:
     if encoding is Encoding.FLOAT:
-        codes = Codes((numbers(random, outputs, inputs) / 16).astype(BFLOAT16))
+        codes = Codes(to_bfloat16(numbers(random, outputs, inputs) / 16))
         return Matrix(outputs, inputs, lambda: codes)
     group = group or inputs
     scales = random.uniform(0.5, 2, (outputs, -(-inputs // group))).astype(np.float32)
@@ -74,9 +75,9 @@ def row_case(random: Generator, program: Program, rows: Sequence[int]) -> Case:
 def embed_case(random: Generator, vocabulary: int, width: int, rows: Sequence[int]) -> Case:
     out = Buffer(width, wide=True)
     table = random_matrix(random, vocabulary, width, Encoding.FLOAT)
-    case = row_case(random, Program([ops.Embed(table, out)], {}, {"out": out}), rows)
+    case = row_case(random, Program([ops.Embed(table, out, first_token=5)], {}, {"out": out}), rows)
     for batch in case.batches:
-        batch.tokens[:] = random.integers(0, vocabulary, len(batch.tokens))
+        batch.tokens[:] = random.integers(0, vocabulary + 10, len(batch.tokens))
     return case
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from firstlight.kernels import backend
 from firstlight.kernels.batch import Batch, Samples
 from firstlight.kernels.cases import Case
+from firstlight.kernels.floats import Array
 from firstlight.kernels.ops import Program
 from firstlight.kernels.reference import Reference, distribution
-from firstlight.kernels.weights import Array
 
 # Of a row's largest value. BF16 keeps 8 bits, and an op rounds a few times.
 TOLERANCE = {"bfloat16": 2**-5.5, "float16": 2**-8, "float32": 2**-14}

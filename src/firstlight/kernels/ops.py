@@ -48,9 +48,12 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Embed(Op):
+    """The table's rows start at `first_token`. Any other token gives zeros."""
+
     name = "embed"
     table: Matrix
     out: Buffer  # wide
+    first_token: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +132,43 @@ class Sample(Op):
     logits: Buffer  # wide
 
 
+@dataclass(frozen=True, eq=False)
+class Collective(Op):
+    """An exchange of wide buffers between ranks. It has no kernel."""
+
+    name = "collective"
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Collective):
+    """The sum of x over the ranks of this stage."""
+
+    x: Buffer
+    out: Buffer
+    accumulate: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Collective):
+    """Each rank's x, side by side, on the one rank that has an `out`."""
+
+    x: Buffer
+    out: Buffer | None
+    widths: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Send(Collective):
+    """To the same rank of the next stage."""
+
+    x: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Receive(Collective):
+    out: Buffer
+
+
 @dataclass
 class Program:
     """One step of a model. The batch fills `inputs`, and the result holds `outputs`, by name."""
@@ -146,7 +186,7 @@ class Program:
 
     @property
     def slots(self) -> list[str]:
-        return list(dict.fromkeys(op.slot for op in self.ops))
+        return list(dict.fromkeys(op.slot for op in self.ops if not isinstance(op, Collective)))
 
     @property
     def cache_layers(self) -> dict[int, Heads]:

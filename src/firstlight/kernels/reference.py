@@ -6,7 +6,8 @@ import numpy as np
 
 from firstlight.kernels import ops
 from firstlight.kernels.batch import NO_TOKEN, Batch, Result, Samples, Sampling, uniform
-from firstlight.kernels.weights import Array, Vector
+from firstlight.kernels.floats import Array
+from firstlight.kernels.weights import Vector
 
 
 def rms_norm(x: Array, weight: Vector | None, eps: float) -> Array:
@@ -77,7 +78,9 @@ class Reference:
 
     @_apply.register
     def _embed(self, op: ops.Embed, batch: Batch) -> None:
-        self._values[op.out] = op.table.dequantize()[batch.tokens]
+        rows = batch.tokens - op.first_token
+        inside = (rows >= 0) & (rows < op.table.outputs)
+        self._values[op.out] = op.table.dequantize()[rows * inside] * inside[:, None]
 
     @_apply.register
     def _norm(self, op: ops.Norm, batch: Batch) -> None:

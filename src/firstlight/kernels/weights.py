@@ -1,17 +1,15 @@
 """Weights as ops see them: a shape and an encoding now, and the numbers only when a back end asks."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
+from firstlight.kernels.floats import Array, to_float32
+
 GROUP_UNIT = 8  # scale groups and shards start on multiples of this many inputs
 
 
@@ -26,6 +24,9 @@ class Codes:
 
     values: Array
     scales: Array | None = None
+
+    def map(self, of_values: Callable[[Array], Array], of_grids: Callable[[Array], Array]) -> "Codes":
+        return Codes(of_values(self.values), None if self.scales is None else of_grids(self.scales))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +50,34 @@ class Matrix:
 
     def dequantize(self) -> Array:
         codes = self.read()
-        values = codes.values.astype(np.float32)
+        values = to_float32(codes.values)
         if codes.scales is not None:
             values *= codes.scales[:, np.arange(self.inputs) // self.group]
         return values
+
+    def rows(self, own: range | None) -> "Matrix":
+        """Some of the outputs."""
+        if own is None or len(own) == self.outputs:
+            return self
+
+        def read() -> Codes:
+            return self.read().map(lambda array: array[own.start : own.stop], lambda grid: grid[own.start : own.stop])
+
+        return dataclasses.replace(self, outputs=len(own), read=read)
+
+    def columns(self, own: range | None) -> "Matrix":
+        """Some of the inputs. If they start inside a group, the scales are repeated onto a finer grid."""
+        if own is None or len(own) == self.inputs:
+            return self
+        group = len(own) if self.groups == 1 else math.gcd(self.group, own.start) if self.group else 0
+
+        def read() -> Codes:
+            return self.read().map(
+                lambda array: array[:, own.start : own.stop],
+                lambda grid: grid[:, np.arange(own.start, own.stop, group) // self.group],
+            )
+
+        return dataclasses.replace(self, inputs=len(own), read=read, group=group)
 
     def as_float(self) -> "Matrix":
         if self.encoding is Encoding.FLOAT:
@@ -66,3 +91,6 @@ class Vector:
 
     length: int
     read: Callable[[], Array]
+
+    def part(self, own: range | None) -> "Vector":
+        return self if own is None else Vector(len(own), lambda: self.read()[own.start : own.stop])

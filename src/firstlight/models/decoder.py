@@ -2,47 +2,61 @@
 
 from firstlight.kernels import ops
 from firstlight.kernels.ops import Buffer
-from firstlight.models.builder import Builder
+from firstlight.models.builder import Builder, Projection
 from firstlight.models.spec import Spec
 
 
-def attend(model: Builder, spec: Spec, x: Buffer, module: str, layer: int) -> Buffer:
-    heads = spec.heads
-    widths = {"q_proj": heads.queries * heads.dim, "k_proj": heads.keys * heads.dim, "v_proj": heads.keys * heads.dim}
-    qkv = model.project(x, {f"{module}.{name}": width for name, width in widths.items()}, spec.qkv_bias)
+def attend(model: Builder, spec: Spec, hidden: Buffer, module: str, layer: int) -> Buffer:
+    """Returns the residual, which after the last layer's attention holds only the rows that need logits."""
+    heads, own_queries, own_keys = model.shard.heads(spec.heads)
+    query_width, key_width = spec.heads.queries * heads.dim, spec.heads.keys * heads.dim
+    qkv = model.project(
+        model.norm(hidden, f"{module}.input_layernorm", spec.eps),
+        Projection(f"{module}.self_attn.q_proj", query_width, own_queries, spec.qkv_bias),
+        Projection(f"{module}.self_attn.k_proj", key_width, own_keys, spec.qkv_bias),
+        Projection(f"{module}.self_attn.v_proj", key_width, own_keys, spec.qkv_bias),
+    )
     query_norm, key_norm = (
-        model.weights.vector(f"{module}.{name}.weight", heads.dim) if spec.head_norms else None
+        model.weights.vector(f"{module}.self_attn.{name}.weight", heads.dim) if spec.head_norms else None
         for name in ("q_norm", "k_norm")
     )
-    queries, out = model.buffer("queries", widths["q_proj"]), model.buffer("attended", widths["q_proj"])
+    queries, out = model.buffer("queries", len(own_queries)), model.buffer("attended", len(own_queries))
     model.emit(ops.Rope(qkv, model.input("rotary", heads.dim), queries, heads, layer, query_norm, key_norm, spec.eps))
     model.emit(ops.Attention(queries, out, heads, layer, spec.windows[layer]))
-    return out
+    if layer == spec.layers - 1:
+        out, hidden = model.select(out), model.select(hidden)
+    model.add_projection(
+        out, Projection(f"{module}.self_attn.o_proj", query_width, own_queries, spec.output_bias), hidden
+    )
+    return hidden
 
 
-def feed_forward(model: Builder, spec: Spec, x: Buffer, module: str, hidden: Buffer) -> None:
-    gated = model.gate(x, f"{module}.gate_proj", f"{module}.up_proj", spec.intermediate, spec.mlp_bias)
-    model.add_projection(gated, f"{module}.down_proj", hidden, spec.mlp_bias)
+def feed_forward(model: Builder, spec: Spec, hidden: Buffer, module: str) -> None:
+    x = model.norm(hidden, f"{module}.post_attention_layernorm", spec.eps)
+    gate, up, down = (
+        Projection(f"{module}.mlp.{name}_proj", spec.intermediate, model.shard.part(spec.intermediate), spec.mlp_bias)
+        for name in ("gate", "up", "down")
+    )
+    model.add_projection(model.project(x, gate, up, gated=True), down, hidden)
 
 
 def build_decoder(model: Builder, spec: Spec) -> None:
-    table = model.weights.table("model.embed_tokens.weight", spec.vocabulary, spec.hidden)
-    hidden = Buffer(spec.hidden, wide=True)
-    model.emit(ops.Embed(table, hidden))
+    shard, hidden = model.shard, Buffer(spec.hidden, wide=True)
+    tokens = shard.part(spec.vocabulary)
+    table = model.weights.table("model.embed_tokens.weight", spec.vocabulary, spec.hidden).rows(tokens)
+    if shard.stage == 0:
+        model.embed(table, tokens.start, hidden)
+    else:
+        model.emit(ops.Receive(hidden))
 
-    for layer in range(spec.layers):
-        module = f"model.layers.{layer}"
-        x = model.norm(hidden, f"{module}.input_layernorm", spec.eps)
-        x = attend(model, spec, x, f"{module}.self_attn", layer)
-        if layer == spec.layers - 1:  # the cache is complete, so only rows that need logits go on
-            x, hidden = model.select(x), model.select(hidden)
-        model.add_projection(x, f"{module}.self_attn.o_proj", hidden, spec.output_bias)
-        x = model.norm(hidden, f"{module}.post_attention_layernorm", spec.eps)
-        feed_forward(model, spec, x, f"{module}.mlp", hidden)
+    for layer in shard.layers(spec.layers):
+        hidden = attend(model, spec, hidden, f"model.layers.{layer}", layer)
+        feed_forward(model, spec, hidden, f"model.layers.{layer}")
 
+    if not shard.is_last_stage:
+        model.emit(ops.Send(hidden))
+        return
     if spec.tied:
         model.weights.dismiss("lm_head.")
-    head = table if spec.tied else model.weights.linear("lm_head", spec.vocabulary, spec.hidden)
-    logits = Buffer(spec.vocabulary, wide=True, selected=True)
-    model.emit(ops.Linear(model.norm(hidden, "model.norm", spec.eps), (head,), logits))
-    model.emit(ops.Sample(logits))
+    head = table if spec.tied else model.weights.linear("lm_head", spec.vocabulary, spec.hidden).rows(tokens)
+    model.sample(model.norm(hidden, "model.norm", spec.eps), head, spec.vocabulary)

@@ -11,7 +11,8 @@ from firstlight.checkpoint.weights import DeclaredWeights, StoredWeights
 from firstlight.kernels.ops import Program
 from firstlight.models.builder import Builder
 from firstlight.models.decoder import build_decoder
-from firstlight.models.spec import Spec, read_spec
+from firstlight.models.sharding import Shard
+from firstlight.models.spec import read_spec
 
 _TYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
@@ -26,23 +27,26 @@ class Source:
     has_weights: bool = True
 
 
-@dataclass(frozen=True)
 class Model:
-    spec: Spec
-    program: Program
-    float_types: frozenset[str]  # of the matrices that are not quantized
-    format_title: str | None
-    widened: list[str]
+    """Building it checks every tensor's name, type and shape."""
 
+    def __init__(self, source: Source) -> None:
+        self.spec = read_spec(source.config)
+        quantization = find_format(source.folder, source.config.values, source.quantization)
+        store = TensorStore(read_headers(source.folder) if source.has_weights else {})
+        stored = StoredWeights(store, quantization)
+        self._weights = stored if source.has_weights else DeclaredWeights(quantization)
+        whole = self._build(Shard())
+        store.check_all_explained()
+        self.program, self.widened = whole.program, whole.widened
+        self.format_title = quantization.title if quantization else None
+        # Of the matrices that are not quantized.
+        self.float_types = {_TYPE_NAMES[name] for name in stored.float_types} or {source.config.dtype or "bfloat16"}
 
-def describe(source: Source) -> Model:
-    spec = read_spec(source.config)
-    quantization = find_format(source.folder, source.config.values, source.quantization)
-    store = TensorStore(read_headers(source.folder) if source.has_weights else {})
-    stored = StoredWeights(store, quantization)
-    builder = Builder(stored if source.has_weights else DeclaredWeights(quantization))
-    build_decoder(builder, spec)
-    store.check_all_explained()
-    float_types = {_TYPE_NAMES[name] for name in stored.float_types} or {source.config.dtype or "bfloat16"}
-    title = quantization.title if quantization else None
-    return Model(spec, builder.program, frozenset(float_types), title, builder.widened)
+    def program_of(self, shard: Shard) -> Program:
+        return self.program if shard == Shard() else self._build(shard).program
+
+    def _build(self, shard: Shard) -> Builder:
+        builder = Builder(self._weights, shard)
+        build_decoder(builder, self.spec)
+        return builder

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from firstlight.config.resolve import resolve
 from firstlight.config.sampling import SamplingParams
-from firstlight.console import progress
+from firstlight.console import print_plainly_if_uncaught, progress
 from firstlight.engine.request import Delta, Prompt, Request
 from firstlight.engine.start import start
-from firstlight.errors import EngineError, RequestError
+from firstlight.errors import EngineError, RequestError, StartError
 from firstlight.offline.outputs import RequestOutput, request_output
 from firstlight.offline.tokenizer import ScriptTokenizer
 
@@ -46,7 +46,12 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        started = start(resolve({"model": model, **settings}))
+        try:
+            started = start(resolve({"model": model, **settings}))
+        except StartError as error:
+            if not settings.get("debug"):
+                print_plainly_if_uncaught(error)
+            raise
         self._intake, self._engine = started.intake, started.engine
         self._ids = itertools.count()
         self._lock = threading.Lock()

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from firstlight.kernels.batch import NO_EDITS, NO_MASKS, SAMPLE_ROW, Batch, Sampling
+from firstlight.kernels.floats import Array
 from firstlight.kernels.ops import BLOCK_TOKENS
-from firstlight.kernels.weights import Array
 
 
 @dataclass(slots=True)

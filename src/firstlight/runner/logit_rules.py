@@ -7,7 +7,7 @@ import numpy as np
 
 from firstlight.config.sampling import SamplingParams
 from firstlight.kernels.batch import LOGIT_EDIT
-from firstlight.kernels.weights import Array
+from firstlight.kernels.floats import Array
 
 
 def token_mask(tokens: Iterable[int], vocabulary: int) -> Array:

@@ -40,7 +40,7 @@ class Cache(Structure):
 
 
 class Embed(Structure):
-    _fields_ = (("table", Matrix), ("out", Buffer))
+    _fields_ = (("table", Matrix), ("out", Buffer), *_each(c_int64, "first_token tokens"))
 
 
 class Norm(Structure):

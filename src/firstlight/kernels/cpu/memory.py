@@ -7,7 +7,7 @@ import mmap
 import numpy as np
 from numpy.typing import DTypeLike
 
-from firstlight.kernels.weights import Array
+from firstlight.kernels.floats import Array
 
 HUGE_PAGE = 2 << 20
 REGION = 64 << 20

@@ -8,7 +8,8 @@ import numpy as np
 from firstlight.kernels.backend import Advance
 from firstlight.kernels.cpu import abi
 from firstlight.kernels.cpu.memory import Arena, round_up
-from firstlight.kernels.weights import BFLOAT16, GROUP_UNIT, Array, Encoding, Matrix, Vector
+from firstlight.kernels.floats import Array, to_bfloat16
+from firstlight.kernels.weights import GROUP_UNIT, Encoding, Matrix, Vector
 
 MAX_GROUP = 1024  # a group must fit in one chunk of csrc/ops/linear.h
 
@@ -66,7 +67,7 @@ class Packer:
             if stored.scales is not None:
                 groups = np.arange(0, depth, group) // part.group
                 scales[place // abi.PANEL, :, place % abi.PANEL] = stored.scales[:, groups]
-            values = stored.values.astype(BFLOAT16, copy=False) if is_float else stored.values
+            values = to_bfloat16(stored.values) if is_float else stored.values
             if values.strides[1] != values.itemsize:
                 values = np.ascontiguousarray(values)
             source = (values.ctypes.data, values.strides[0], *values.shape)

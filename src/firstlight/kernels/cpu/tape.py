@@ -14,7 +14,7 @@ from firstlight.kernels.cpu import abi
 from firstlight.kernels.cpu.cache import allocate_cache
 from firstlight.kernels.cpu.memory import CACHE_LINE, Arena, round_up
 from firstlight.kernels.cpu.packing import Packer
-from firstlight.kernels.weights import BFLOAT16, Array
+from firstlight.kernels.floats import BFLOAT16, Array, to_bfloat16, to_float32
 
 
 def _address(array: Array) -> int:
@@ -49,7 +49,7 @@ class Tape:
 
     def run(self, batch: Batch) -> Result:
         for name, buffer in self._inputs.items():
-            self._rows(buffer, batch)[:] = batch.inputs[name]
+            self._rows(buffer, batch)[:] = batch.inputs[name] if buffer.wide else to_bfloat16(batch.inputs[name])
         sampling, top_width = batch.sampling, batch.sampling.top_width
         out = Samples.empty(len(batch.selected), top_width)
         native = abi.Batch(
@@ -64,7 +64,7 @@ class Tape:
         seconds = None if self.seconds is None else _address(self.seconds)
         if self._library.fl_play(self._pool, self._ops, len(self._ops), ctypes.byref(native), seconds):
             raise MemoryError("the kernels could not get scratch memory")
-        outputs = {name: self._rows(buffer, batch).astype(np.float32) for name, buffer in self._outputs.items()}
+        outputs = {name: to_float32(self._rows(buffer, batch)) for name, buffer in self._outputs.items()}
         return Result(out, outputs)
 
     def _rows(self, buffer: ops.Buffer, batch: Batch) -> Array:
@@ -91,7 +91,7 @@ class Tape:
 
     @_record.register
     def _embed(self, op: ops.Embed, packer: Packer) -> ctypes.Structure:
-        return abi.Embed(packer.matrix((op.table,)), *self._buffers(op.out))
+        return abi.Embed(packer.matrix((op.table,)), *self._buffers(op.out), op.first_token, op.table.outputs)
 
     @_record.register
     def _norm(self, op: ops.Norm, packer: Packer) -> ctypes.Structure:

@@ -18,7 +18,13 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 def embed(op: ops.Embed, state: State) -> Launch:
     table = state.matrix((op.table,)).values
-    return lambda step: state.rows(op.out, step).copy_(table[step.tokens])
+
+    def launch(step: Step) -> None:
+        rows = step.tokens - op.first_token
+        inside = (rows >= 0) & (rows < len(table))
+        state.rows(op.out, step).copy_(torch.where(inside[:, None], table[rows * inside], 0))
+
+    return launch
 
 
 def norm(op: ops.Norm, state: State) -> Launch:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from firstlight.kernels.backend import Advance, Capacity, Target
 from firstlight.kernels.batch import Batch, Samples
+from firstlight.kernels.floats import BFLOAT16, FLOAT8, Array
 from firstlight.kernels.ops import BLOCK_TOKENS, Buffer, Program
-from firstlight.kernels.weights import BFLOAT16, FLOAT8, Array, Encoding, Matrix, Vector
+from firstlight.kernels.weights import Encoding, Matrix, Vector
 
 
 def from_numpy(array: Array) -> Tensor:

@@ -1,0 +1,37 @@
+"""firstlight plan"""
+
+import dataclasses
+import json
+
+from firstlight.checkpoint.tensors import weight_files
+from firstlight.config.command_line import parse_command_line
+from firstlight.config.settings import Settings
+from firstlight.engine.devices import parse_gpus, rank_count
+from firstlight.engine.plan import draft_plan, select_kernels
+from firstlight.engine.report import plan_json, plan_table
+from firstlight.engine.source import Finder
+
+FLAGS = {
+    "gpus SPEC": "Plan for GPUs that are elsewhere, such as 8xH800. With no parallel size, all are used.",
+    "json": "Print the plan as JSON.",
+}
+
+
+def _over_all(settings: Settings, gpus: int) -> Settings:
+    return dataclasses.replace(settings, tensor_parallel_size=gpus) if rank_count(settings) == 1 else settings
+
+
+def run(arguments: list[str]) -> int:
+    settings, given = parse_command_line("firstlight plan MODEL [flags]", arguments, FLAGS)
+    gpus = parse_gpus(given["gpus"]) if "gpus" in given else None
+    if gpus and "tensor-parallel-size" not in settings.given:
+        settings = _over_all(settings, len(gpus))
+    source = Finder(settings).declared
+    source = dataclasses.replace(source, has_weights=any(file.exists() for file in weight_files(source.folder)))
+    plan = select_kernels(draft_plan(settings, source, gpus))
+    if given.get("json"):
+        print(json.dumps(plan_json(plan), indent=2))
+        return 0
+    estimate = [] if source.has_weights else ["There are no weight files here, so sizes come from config.json."]
+    print(plan_table(plan), *(f"note: {notice}" for notice in [*plan.notices, *estimate]), sep="\n")
+    return 0

@@ -1,0 +1,49 @@
+"""The names of settings, however they are spelled."""
+
+import difflib
+import re
+from dataclasses import fields
+
+from firstlight.config import values
+from firstlight.config.compatibility import FOREIGN_FLAGS, OLD_SWITCHES, RENAMED_FLAGS, SHORT_FLAGS, Arity
+from firstlight.config.settings import Settings
+from firstlight.errors import Cause, StartError
+
+DASHES = "-‐‑‒–—―−－"
+OPTIONS = {item.name.replace("_", "-"): item for item in fields(Settings) if item.metadata}
+ALL_NAMES = [*OPTIONS, *RENAMED_FLAGS, *OLD_SWITCHES, *FOREIGN_FLAGS, "config"]
+# What people type, from other servers, where no spelling is close.
+HINTS = {
+    "model-path": "model",
+    "tp-size": "tensor-parallel-size",
+    "context-length": "max-model-len",
+    "ctx-size": "max-model-len",
+    "max-tokens": "max-model-len",
+    "mem-fraction-static": "gpu-memory-utilization",
+}
+
+
+class UnknownSettingError(StartError, TypeError):
+    """Also a TypeError, which is what an unknown keyword of LLM raises in vLLM."""
+
+
+def arity(name: str) -> Arity:
+    if name in FOREIGN_FLAGS:
+        return FOREIGN_FLAGS[name].arity
+    parse = OPTIONS[name].metadata["parse"] if name in OPTIONS else None
+    return "switch" if parse is values.boolean or name in OLD_SWITCHES else "list" if parse is values.texts else "one"
+
+
+def lookup(spelling: str, abbreviated: bool = False) -> tuple[str, bool]:
+    """The name that a flag or key means, and whether it was negated with `no-`."""
+    name = re.sub(rf"\\?[_{re.escape(DASHES)} ]", "-", spelling.strip().lstrip(DASHES))
+    name = SHORT_FLAGS.get(name, name.lower())
+    spellings = {known: (known, False) for known in ALL_NAMES}
+    spellings |= {f"no-{known}": (known, True) for known in ALL_NAMES if arity(known) == "switch"}
+    longer = [known for known in spellings if abbreviated and name and known.startswith(name)]
+    if name in spellings or len(longer) == 1:
+        return spellings.get(name) or spellings[longer[0]]
+    close = [HINTS[name]] if name in HINTS else longer[:3] or difflib.get_close_matches(name, spellings, 1, 0.7)
+    fixes = [f"did you mean {' or '.join(f'--{known}' for known in close)}?"] if close else []
+    message = f"There is no setting {spelling!r:.80}."
+    raise UnknownSettingError(Cause.BAD_ARGUMENT, message, *fixes, "`firstlight serve --help` lists them")

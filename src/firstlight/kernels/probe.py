@@ -1,0 +1,68 @@
+"""The child process in which kernels prove themselves. It takes one request a line, and answers each with a line."""
+
+import json
+import os
+import resource
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from firstlight.kernels import cases
+from firstlight.kernels.backend import Target
+from firstlight.kernels.chains import chain
+from firstlight.kernels.compare import WrongResultError, check
+from firstlight.kernels.ops import Heads
+from firstlight.kernels.weights import Encoding
+
+ROWS = (1, 5, 70)  # a decode, a small batch and a prefill take different paths
+
+
+def _linear_cases(random: np.random.Generator, encoding: Encoding, target: Target) -> Iterator[cases.Case]:
+    group = 128 if target.grouped_scales else 0
+    matrices = [cases.random_matrix(random, 80, 320, encoding, group) for _ in range(2)]
+    yield cases.linear_case(random, matrices, ROWS, bias=True, accumulate=True)
+    yield cases.linear_case(random, matrices, ROWS, gated=True)
+
+
+def probe_cases(slot: str, target: Target) -> Iterator[cases.Case]:
+    random = np.random.default_rng(0)
+    match slot:
+        case "embed":
+            yield cases.embed_case(random, 100, 72, ROWS)
+        case "norm":
+            yield cases.norm_case(random, 200, ROWS)
+        case "select":
+            yield cases.select_case(random, 72, ROWS)
+        case "sample":
+            yield cases.sample_case(random, 300, 16)
+        case "rope" | "attention":
+            yield cases.attention_case(random, Heads(4, 2, 128), [[35, 3], [1, 1]], norms=True)
+        case _:
+            yield from _linear_cases(random, Encoding(slot.partition("_")[2] or "float"), target)
+
+
+def failure(slot: str, kernel: str, target: Target) -> str | None:
+    """Why the kernel is unfit, or None. Any other op that its case needs comes from the same set, or the plainest."""
+    try:
+        for case in probe_cases(slot, target):
+            chains = {other: chain(other, target) for other in case.program.slots}
+            check(case, target, {other: kernel if kernel in names else names[-1] for other, names in chains.items()})
+    except WrongResultError as error:
+        return f"wrong numbers: {error}"
+    except Exception as error:
+        return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+    return None
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # libraries print what they like
+    target = Target.from_json(sys.stdin.readline())
+    if target.backend != "cpu":
+        import firstlight.kernels.torch.executable  # noqa: F401 - a slow import should not count as a slow kernel
+    print("null", file=answers)
+    for line in sys.stdin:
+        slot, kernel = line.split()
+        print(json.dumps(failure(slot, kernel, target)), file=answers)

@@ -1,0 +1,163 @@
+import json
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from firstlight import LLM, StartError
+from firstlight.config import compatibility
+from firstlight.config.command_line import parse_command_line
+from firstlight.config.names import ALL_NAMES, OPTIONS
+from firstlight.config.resolve import resolve
+
+YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+
+
+def parse(line):
+    return parse_command_line("", shlex.split(line))[0]
+
+
+def from_file(tmp_path, content, flags=""):
+    path = tmp_path / "settings.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return parse(f"--config={path} {flags}")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --served-model-name Q --api-key k --max-model-len 32000 -tp 2",
+        "m –served-model-name Q –api-key k –max-model-len 32000 –tp 2",
+        "--model m —served_model_name “Q” --api_key=‘k’ --max\\\\_model\\\\_len 32k --tensor-parallel 2",
+        "m --served-model-name\u00a0Q \\  -api-key k '--max-model-len 32000' ––tensor-parallel-size=2",
+    ],
+)
+def test_spellings_of_one_command(line):
+    settings = parse(line)
+    assert (settings.model, settings.served_model_name, settings.api_key) == ("m", ("Q",), ("k",))
+    assert (settings.max_model_len, settings.tensor_parallel_size) == (32000, 2)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"--hf-overrides '{json.dumps(YARN)}'",
+        """--hf-overrides ‘{"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}’""",
+        "--hf-overrides ‘{“rope_scaling”: {“rope_type”:“yarn”,“factor”:4.0}}’",
+        """--rope-scaling '{"rope_type":"yarn","factor":4.0}'""",
+        "--hf-overrides.rope_scaling.rope_type yarn --hf_overrides.rope_scaling.factor=4.0",
+    ],
+)
+def test_spellings_of_a_json_value(flags):
+    assert parse(f"m {flags}").hf_overrides == YARN
+
+
+def test_booleans_and_lengths():
+    for flag in ("--no-enable-prefix-caching", "--enable-prefix-caching False", "--enable-prefix-caching=false"):
+        assert parse(f"{flag} m").enable_prefix_caching is False
+    assert parse("--enforce-eager m").enforce_eager is True
+    assert [parse(f"m --max-model-len {value}").max_model_len for value in ("32K", "auto", "-1")] == [32768, None, None]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("m --max-modle-len 1", "did you mean --max-model-len?"),
+        ("m --max-num 1", "did you mean --max-num-seqs or --max-num-batched-tokens"),
+        ("m --port", "--port needs a value"),
+        ("m --port 70000", "from 0 to 65535, not '70000'"),
+        ("m --gpu-memory-utilization 90", "at most 1"),
+        ("m --dtype int8", "auto, bfloat16, float16 or float32"),
+        ("m --api-key ''", "not empty"),
+        ("m --enable-lora", "no LoRA support"),
+        ("m --load-format dummy", "--load-format dummy is not supported"),
+        ("m --logprobs-mode processed_logprobs", "would change results"),
+        ("m api-key k", "lost its dashes"),
+        ("--api-key k m", "No model was named"),
+    ],
+)
+def test_mistakes_are_named(line, words):
+    with pytest.raises(StartError, match=r"error\[bad-argument\]") as caught:
+        parse(line)
+    assert words in str(caught.value)
+
+
+def test_harmless_settings_are_collected_for_one_notice(monkeypatch):
+    monkeypatch.setenv("VLLM_USE_V1", "1")
+    monkeypatch.setenv("VLLM_APIKEY", "k")
+    settings = parse(
+        "m --swap-space 4 -O3 --no-enable-lora --task generate --cpu-offload-gb 0.0 --cuda-graph-sizes 1 2"
+    )
+    assert settings.without_effect[:3] == ("VLLM_APIKEY (did you mean VLLM_API_KEY?)", "VLLM_USE_V1", "--swap-space")
+    assert len(settings.without_effect) == 8
+
+
+def test_variables_are_defaults_or_refusals(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "from-variable")
+    assert (parse("m").api_key, parse("m --api-key k").api_key) == (("from-variable",), ("k",))
+    assert "from-variable" not in repr(parse("m"))
+    monkeypatch.setenv("VLLM_MODEL_REDIRECT_PATH", "redirects.json")
+    with pytest.raises(StartError, match="unset VLLM_MODEL_REDIRECT_PATH"):
+        parse("m")
+
+
+FILE = {"model": "m", "disable_log_requests": "true", "enable_prefix_caching": False, "api_key": "0123", "port": 9}
+YAML = "model: m\ndisable-log-requests: true\nenable-prefix-caching: off  # why\napi-key: 0123\nport: 9\nseed:\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(FILE),
+        json.dumps(FILE, indent="\t").replace("false", '"False"').replace("\n}", ",\n}"),
+        json.dumps(FILE).encode("utf-16"),
+        json.dumps(FILE).replace('{"', "{“").replace(' "', " “").replace('"', "”"),
+        YAML,
+        YAML.replace("\n", "\r\n").encode("utf-8-sig"),
+    ],
+)
+def test_forms_of_one_settings_file(tmp_path, content):
+    settings = from_file(tmp_path, content)
+    assert (settings.model, settings.enable_prefix_caching, settings.api_key, settings.port) == (
+        "m",
+        False,
+        ("0123",),
+        9,
+    )
+
+
+def test_flags_win_over_the_file(tmp_path):
+    settings = from_file(tmp_path, f"{YAML}hf_overrides: {YARN}\nserved_model_name: [a, b]", "other --port 10")
+    assert (settings.model, settings.port, settings.hf_overrides, settings.model_names) == (
+        "other",
+        10,
+        YARN,
+        ("a", "b"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [("", "holds no settings"), ("a: [\n", "at line 2"), ("port: 1\nport: 2", "port twice"), ("prot: 1", "--port?")],
+)
+def test_a_wrong_settings_file_is_explained(tmp_path, content, words):
+    with pytest.raises(StartError) as caught:
+        from_file(tmp_path, content, "m")
+    assert words in str(caught.value)
+
+
+def test_keywords():
+    assert resolve({"model": Path("m"), "dtype": "torch.float16", "tokenizer": None}).dtype == "float16"
+    with pytest.raises(TypeError, match="did you mean --max-model-len"):
+        LLM("m", max_model_length=5)
+
+
+def test_the_table_is_consistent_and_its_page_is_current():
+    listed = [entry for _, _, entries in compatibility.FLAG_ROWS for entry in entries.split()]
+    assert len(listed) == len(compatibility.FOREIGN_FLAGS)
+    assert len(set(ALL_NAMES)) == len(ALL_NAMES)
+    assert set(compatibility.SHORT_FLAGS.values()) <= set(ALL_NAMES)
+    assert set(compatibility.HONOURED_VARIABLES.values()) <= set(OPTIONS)
+    writer = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "write_compatibility_page.py"))
+    assert writer["PAGE"].read_text() == writer["page"]()

@@ -1,0 +1,96 @@
+"""Models from a mirror, from ModelScope and from the cache, against loopback stand-ins for both sites."""
+
+import hashlib
+import json
+import os
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from support.servers import mock_site, run, serving
+
+COMMIT = "1" * 40
+
+
+@pytest.fixture
+def files(tiny):
+    return {path.name: path.read_bytes() for path in tiny.iterdir()}
+
+
+def environment(tmp_path, **variables):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "MODELSCOPE_"))}
+    homes = {"HF_HOME": str(tmp_path / "hf"), "MODELSCOPE_CACHE": str(tmp_path / "ms"), "HOME": str(tmp_path)}
+    return inherited | homes | {"HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"} | variables
+
+
+def mirror(files):
+    def answer(url):
+        path = urlsplit(url).path
+        if "/absent" in path or "/gated/resolve" in path:
+            return (
+                (404, {"X-Error-Code": "RepoNotFound"}, b"")
+                if "/absent" in path
+                else (403, {"X-Error-Code": "GatedRepo"}, b"")
+            )
+        if "/tree/" in path:
+            listing = [{"type": "file", "path": name, "size": len(body), "oid": COMMIT} for name, body in files.items()]
+            return 200, {}, json.dumps(listing).encode()
+        if path.startswith("/api/"):
+            return (
+                200,
+                {},
+                json.dumps({"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode(),
+            )
+        body = files[path.rsplit("/", 1)[1]]
+        return 200, {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}, body
+
+    return mock_site(answer)
+
+
+def answers(server):
+    return server.post("/v1/completions", {"model": "owner/tiny", "prompt": "a"}).status_code == 200
+
+
+def test_a_mirror_and_then_the_cache(files, tmp_path):
+    with mirror(files) as (url, asked):
+        variables = environment(tmp_path, HF_ENDPOINT=url)
+        refused = run("serve", "owner/tiny", "--port", "0", "--max-model-len", "9999", env=variables)
+        assert "error[max-model-len-too-large]" in refused.stderr
+        assert not any(path.endswith(".safetensors") for path in asked)
+        with serving("owner/tiny", env=variables) as server:
+            assert answers(server)
+        asked.clear()
+        with serving("owner/tiny", env=variables | {"HF_HUB_OFFLINE": "1"}) as server:
+            assert answers(server)
+        assert not asked
+    with (
+        mock_site(lambda _: (503, {}, b"")) as (url, _),
+        serving("owner/tiny", env=variables | {"HF_ENDPOINT": url}) as server,
+    ):
+        assert server.log.count("the cached copy") == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "offline", "cause"),
+    [("owner/absent", "0", "model-not-found"), ("owner/gated", "0", "hub-access"), ("owner/tiny", "1", "hub-access")],
+)
+def test_what_cannot_be_downloaded(files, tmp_path, model, offline, cause):
+    with mirror(files) as (url, _):
+        result = run("serve", model, "--port", "0", env=environment(tmp_path, HF_ENDPOINT=url, HF_HUB_OFFLINE=offline))
+    assert f"error[{cause}]: {model} " in result.stderr
+
+
+def test_modelscope(files, tmp_path):
+    def answer(url):
+        if name := parse_qs(urlsplit(url).query).get("FilePath"):
+            return 200, {}, files[name[0]]
+        listing = [
+            {"Path": name, "Type": "blob", "Size": len(body), "Sha256": hashlib.sha256(body).hexdigest()}
+            for name, body in files.items()
+        ]
+        return 200, {"Content-Type": "application/json"}, json.dumps({"Code": 200, "Data": {"Files": listing}}).encode()
+
+    with mock_site(answer) as (url, _):
+        variables = environment(tmp_path, VLLM_USE_MODELSCOPE="True", MODELSCOPE_ENDPOINT=url)
+        with serving("owner/tiny", env=variables) as server:
+            assert answers(server)

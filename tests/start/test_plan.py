@@ -1,0 +1,111 @@
+import json
+
+import pytest
+
+from firstlight.cli.main import main
+from firstlight.hardware import host
+from support import checkpoints, configs
+
+GIB = 2**30
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(model, *flags):
+        folder = configs.write_config(tmp_path, model) if isinstance(model, dict) else model
+        status = main(["plan", str(folder), "--json", *flags])
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out)
+
+    return run
+
+
+def test_the_arithmetic_of_a_healthy_vllm_start_on_two_a10s(plan):
+    """vLLM 0.10 logged 0.566 GiB of weights a rank, and 291,552 tokens in 15.57 GiB."""
+    flags = ["--gpus", "4xA10", "-tp", "2", "--gpu-memory-utilization", "0.8", "--max-model-len", "4096"]
+    result = plan(configs.QWEN3_06B, *flags)
+    assert result["weight_bytes_per_device"] / GIB == pytest.approx(0.566, rel=0.02)
+    assert result["kv_cache_tokens"] == pytest.approx(291_552, rel=0.02)
+    same_cache = plan(configs.QWEN3_06B, *flags, "--kv-cache-memory-bytes", "15.57G")
+    assert same_cache["kv_cache_tokens"] == pytest.approx(291_552, abs=64)
+    assert same_cache["max_concurrency"] == pytest.approx(71.18, abs=0.02)
+
+
+def test_llama_405b_fits_eight_h800s_only_in_fp8(plan):
+    result = plan(configs.LLAMA_405B_FP8, "--gpus", "8xH800", "-tp", "8", "--gpu-memory-utilization", "0.9")
+    assert result["weight_bytes_per_device"] * 8 == pytest.approx(487e9, rel=0.005)
+    assert result["kv_cache_bytes_per_device"] * 8 == result["kv_cache_tokens"] * 504 * 1024
+    assert result["max_model_len"] == 131072
+    assert {name.split(".")[0] for name in result["kernels"].values()} == {"torch", "triton"}
+    assert "error[gpu-out-of-memory]" in plan(configs.LLAMA_405B, "--gpus", "8xH800")
+    assert "error[not-enough-gpus]" in plan(configs.LLAMA_405B_FP8, "--gpus", "4xH800", "-tp", "8")
+
+
+def test_kernels_follow_the_gpu(plan):
+    assert plan(configs.QWEN3_32B_FP8, "--gpus", "RTX PRO 6000")["kernels"]["linear_fp8"] == "triton.w8a8"
+    assert plan(configs.QWEN3_32B_FP8, "--gpus", "2xA100-40GB")["kernels"]["linear_fp8"] == "triton.w8a16"
+    assert plan(configs.QWEN3_06B, "--gpus", "T4")["dtype"] == "float16"
+    assert "error[dtype-unsupported]" in plan(configs.QWEN3_06B, "--gpus", "T4", "--dtype", "bfloat16")
+
+
+def test_the_suggested_yarn_override_works(plan, monkeypatch):
+    flags = ["--gpus", "RTX-PRO-6000", "--max-model-len", "64000"]
+    refusal = plan(configs.QWEN3_32B_FP8, *flags)
+    assert refusal.startswith(
+        "error[max-model-len-too-large]: --max-model-len is 64,000, but this model has only 40,960"
+    )
+    override = refusal.split("--hf-overrides '")[1].split("'")[0]
+    assert json.loads(override)["rope_scaling"]["original_max_position_embeddings"] == 32768
+    assert plan(configs.QWEN3_32B_FP8, *flags, "--hf-overrides", override)["max_model_len"] == 64000
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    assert "poor output" in plan(configs.QWEN3_32B_FP8, *flags)["notices"][0]
+
+
+def test_the_context_is_the_longest_that_fits(plan):
+    fitted = plan(configs.QWEN3_06B, "--kv-cache-memory-bytes", "1G")
+    longest = fitted["max_model_len"]
+    assert longest == pytest.approx(GIB / (112 * 1024), rel=0.01)
+    assert f"{longest:,} tokens, the longest that fits" in fitted["notices"][0]
+    refusal = plan(configs.QWEN3_06B, "--kv-cache-memory-bytes", "1G", "--max-model-len", str(longest + 1))
+    assert "error[kv-cache-too-small]" in refusal
+    assert f"--max-model-len {longest}," in refusal
+
+
+def test_sizes_that_cannot_split_list_those_that_can(plan):
+    assert "use one of these sizes: 1, 2, 4, 8, 16\n" in plan(configs.QWEN3_06B, "--gpus", "4xA10", "-tp", "3")
+
+
+def test_a_config_alone_gives_the_sizes_that_the_headers_give(plan, tiny, tmp_path):
+    folder, _ = checkpoints.write_fp8(tiny, tmp_path, "channel")
+    stored, declared = plan(folder), plan(json.loads((folder / "config.json").read_text()))
+    assert stored["weight_bytes_per_device"] == declared["weight_bytes_per_device"]
+    assert all(name.startswith("cpu.") for name in stored["kernels"].values())
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/app",
+            "sys/fs/cgroup/pod/app/memory.max": "max",
+            "sys/fs/cgroup/pod/memory.max": "1000",
+            "sys/fs/cgroup/pod/memory.current": "900",
+            "sys/fs/cgroup/pod/memory.stat": "active_file 100\ninactive_file 200",
+            "sys/fs/cgroup/pod/cpu.max": "150000 100000",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/docker/1\n3:cpu,cpuacct:/docker/1",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "900",
+            "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 300",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "150000",
+            "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+        },
+    ],
+)
+def test_cgroup_limits(tmp_path, files):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert host.available_memory(tmp_path) == (400, "under the cgroup's limit")
+    assert (host.cpu_quota(tmp_path), host.usable_cores(tmp_path)) == (1.5, 1)
