@@ -1,0 +1,1 @@
+"""From a log's bytes to findings: read, rebuild, observe, reason, prescribe."""

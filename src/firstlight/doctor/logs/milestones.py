@@ -1,0 +1,75 @@
+"""Lines that mark the course of a start without naming a cause."""
+
+import re
+from enum import Enum, auto
+
+
+class Milestone(Enum):
+    COMMAND = auto()
+    START = auto()
+    READY = auto()
+    TRACEBACK = auto()
+    CHAIN = auto()
+    FAILED = auto()
+    CLOSED = auto()  # the parent's last word
+
+
+MILESTONES = {
+    Milestone.COMMAND: ("vllm serve", "sglang serve", "firstlight serve", "python * -m ", "docker run", "podman run"),
+    Milestone.START: (
+        "API server version",
+        "non-default args",
+        "LLM engine (v",
+        "server_args=ServerArgs",
+    ),
+    Milestone.READY: (
+        "Application startup complete",
+        "fired up and ready to roll",
+        "init engine (profile, create kv cache",
+        "Uvicorn running on",
+        "Avg prompt throughput",
+    ),
+    Milestone.TRACEBACK: ("Traceback (most recent call last)",),
+    Milestone.CHAIN: ("During handling of the above exception", "The above exception was the direct cause"),
+    Milestone.CLOSED: ("Engine core initialization failed", "Engine process failed to start"),
+    Milestone.FAILED: (
+        "EngineCore failed to start",
+        "EngineCore encountered a fatal error",
+        "EngineDeadError",
+        "AsyncEngineDeadError",
+        "WorkerProc failed to start",
+        "WorkerProc initialization failed",
+        "hit an exception",
+        "Error executing method",
+        "Exception in worker",
+        "died unexpectedly",
+        "died, exit code",
+        "scheduler is dead",
+        "Received sigquit",
+        "failed to be inspected",
+        "Error in inspecting model architecture",
+        "Application startup failed",
+        "Initialization failed",
+        "Server exited unexpectedly",
+        "Segmentation fault",
+        "Segfault encountered",
+        "core dumped",
+        "Fatal Python error",
+        "terminate called after",
+        "Error response from daemon",
+        "Main process exited, code=exited * FAILURE",
+        "CrashLoopBackOff",
+        "ChildFailedError",
+        "_OpNamespace * has no attribute",
+    ),
+}
+# The program noticed something and went on.
+HANDLED = re.compile(
+    r"\b(?:User|Runtime|Future)?Warning: |\bWARNING\b|\[W\d* |\bW\d{4} |NCCL INFO|[Rr]etrying|[Ff]alling back|Ignore import"
+    r"|Exception ignored|is not available because|Exception happens when checking|Failed to import from|Skipping import"
+)
+# A person's words before an error text.
+PROSE = re.compile(
+    r"[\u4e00-\u9fff]{4}|\b(?:I|[Ww]e)(?:'m|'ve| am| also| still)? (?:get|got|saw|see|had|hit|have|was|getting|seen)\b"
+    r"|\b(?:[Ii]f you (?:see|get|hit)|such as|similar to|looks like|known issue|usually means)\b|\[Bug\]"
+)
