@@ -51,7 +51,7 @@ def install_torch(machine: Machine) -> list[Text]:
     if not machine.engine:
         return [*fixes, Text(f"Install {en}", f"安装 {zh}")]
     name = machine.engine.name
-    if name == "vllm" and min(machine.capabilities, default=(7, 5)) >= (7, 5):
+    if name == "vllm" and float(wheel.cuda) >= 12 and min(machine.capabilities, default=(7, 5)) >= (7, 5):
         fixes.append(matching_vllm(int(float(wheel.cuda))))
     return [
         *fixes,
