@@ -113,6 +113,7 @@ YAML = "model: m\ndisable-log-requests: true\nenable-prefix-caching: off  # why\
         json.dumps(FILE, indent="\t").replace("false", '"False"').replace("\n}", ",\n}"),
         json.dumps(FILE).encode("utf-16"),
         json.dumps(FILE).replace('{"', "{“").replace(' "', " “").replace('"', "”"),
+        f"```json\n// settings\n{json.dumps(FILE)}\n```",
         YAML,
         YAML.replace("\n", "\r\n").encode("utf-8-sig"),
     ],

@@ -39,7 +39,7 @@ class Hub:
         return folder
 
     def _current_copy(self, repository: str, revision: str | None, patterns: list[str]) -> Path | None:
-        """The cached folder, if the hub has nothing that it lacks. Unlike a download, this question has a time limit."""
+        """The cached folder, if the hub has nothing that it lacks. Unlike a download, asking has a time limit."""
         from huggingface_hub import HfApi, try_to_load_from_cache
 
         listed = HfApi(token=self._token).model_info(repository, revision=revision, timeout=ANSWER_SECONDS)

@@ -43,21 +43,23 @@ def _yaml_entries(path: str, text: str) -> list[tuple[str, Any]]:
 
     try:
         root = yaml.compose(text, yaml.SafeLoader)
-        if not isinstance(root, yaml.MappingNode):
-            raise _wrong(path, "holds no settings")
-        return [(str(key.value), value_of(value)) for key, value in root.value]
+        if isinstance(root, yaml.MappingNode):
+            return [(str(key.value), value_of(value)) for key, value in root.value]
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""  # not the line itself, which may hold a key
         raise _wrong(
             path, f"is not valid YAML or JSON{where}: {getattr(error, 'problem', 'unreadable text')}"
         ) from error
+    raise _wrong(path, "holds no settings")
 
 
 def read_settings_file(path: str) -> list[tuple[str, Any]]:
     text = _read(path).replace("\u00a0", " ").replace("\u3000", " ").replace("\u200b", "").replace("\ufeff", "")
     if re.search(r"(^|[:{,\[-])\s*[“‘]", text, re.MULTILINE):  # curly quotes as delimiters, not inside a value
         text = straighten(text)
+    text = re.sub(r"(?m)^[ \t]*(```.*|//.*)$", "", text)  # a chat's code fences, and comments in JSON
+    text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON is YAML, but for tabs
     entries, seen = _yaml_entries(path, text), dict[str, Any]()
