@@ -36,6 +36,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 ${AVX2})
   add_instruction_set(avx512 ${AVX512})
   add_instruction_set(avx512bf16 ${AVX512} -mavx512bf16 -mavx512vbmi)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon)
 endif()
 
 if(FIRSTLIGHT_STRICT)

@@ -14,9 +14,11 @@ from collections import defaultdict
 
 import numpy as np
 
+from firstlight.bench.fractions import op_work
 from firstlight.config.resolve import resolve
 from firstlight.engine.start import Started, start
 from firstlight.kernels import ops
+from firstlight.kernels.cpu.limits import measure_limits
 from firstlight.runner.batching import BatchBuilder, Draw
 from firstlight.scheduler.scheduler import blocks_for
 
@@ -25,18 +27,6 @@ def label(op: ops.Op) -> str:
     if isinstance(op, ops.Linear):
         return f"{op.slot} {op.x.width}>{sum(matrix.outputs for matrix in op.matrices)}"
     return op.slot
-
-
-def work(op: ops.Op, sequences: int, new: int, cached: int) -> tuple[float, float]:
-    """The bytes that an op must read from memory, and its floating-point operations."""
-    if isinstance(op, ops.Linear):
-        rows = sequences * (1 if op.x.selected else new)
-        weights = sum(matrix.outputs * matrix.inputs for matrix in op.matrices)
-        return sum(matrix.size(2) for matrix in op.matrices), 2 * rows * weights
-    if isinstance(op, ops.Attention):
-        seen = sequences * new * (cached + (new + 1) / 2)
-        return sequences * (cached + new) * op.heads.keys * op.heads.dim * 4, 4 * seen * op.heads.queries * op.heads.dim
-    return 0, 0
 
 
 def profile(started: Started, case: str, seconds: float, draw: Draw, brief: bool) -> None:
@@ -63,7 +53,7 @@ def profile(started: Started, case: str, seconds: float, draw: Draw, brief: bool
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
     for op, spent in zip(program.ops, np.median(rounds, axis=0), strict=True):
         for name in ("all ops", label(op)):
-            totals[name] += (spent, *work(op, sequences, new, cached))
+            totals[name] += (spent, *op_work(op, sequences, new, cached))
     wall = statistics.median(walls)
     print(f"{case}: {wall * 1e3:.2f} ms a step, {sequences * new / wall:.1f} tokens/s")
     for name, (spent, size, flops) in sorted(totals.items(), key=lambda item: -item[1][0])[: 0 if brief else None]:
@@ -91,6 +81,10 @@ def main() -> None:
     draw = Draw(temperature=1, top_p=given.top_p) if given.top_p else Draw()
     for case in given.cases:
         profile(started, case, given.seconds, draw, given.brief)
+        limits = measure_limits(started.plan.devices.target.threads, started.plan.kernels["linear"])
+        print(
+            f"  {'the limits':46}{limits.bytes_per_second / 1e9:7.1f} GB/s {limits.flops_per_second / 1e9:7.0f} GFLOP/s"
+        )
 
 
 if __name__ == "__main__":

@@ -130,5 +130,8 @@ FL_EXPORT void fl_pool_destroy(void* pool);
 // Copies row-major weights into strips. Source row n lands on output first + n / 16 * 16 * spacing + n % 16.
 FL_EXPORT void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t source_stride, int64_t rows,
                        int64_t columns, int64_t first, int64_t spacing);
+// The machine's limits, for benchmarks. Both return how much they did: bytes read, and floating-point operations.
+FL_EXPORT double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes);
+FL_EXPORT double fl_spin(void* pool, const void* kernels, int64_t rounds);
 // Runs the ops in order, adding each one's time to `seconds` unless that is null. Returns 0, or 1 if out of memory.
 FL_EXPORT int64_t fl_play(void* pool, const FlOp* ops, int64_t count, const FlBatch* batch, double* seconds);

@@ -5,6 +5,8 @@
 
 struct KernelSet {
   void (*run[FL_OP_KINDS])(Pool& pool, const void* arguments, const FlBatch& batch);
+  double (*stream)(Pool& pool, const uint8_t* memory, int64_t bytes);
+  double (*spin)(Pool& pool, int64_t rounds);
 };
 
-extern const KernelSet AVX512BF16_KERNELS, AVX512_KERNELS, AVX2_KERNELS, PLAIN_KERNELS;
+extern const KernelSet AVX512BF16_KERNELS, AVX512_KERNELS, AVX2_KERNELS, NEON_KERNELS, PLAIN_KERNELS;

@@ -19,6 +19,8 @@ const void* fl_kernels(const char* instruction_set) {
   if (asked("avx512bf16") && bf16) return &AVX512BF16_KERNELS;
   if (asked("avx512") && avx512) return &AVX512_KERNELS;
   if (asked("avx2") && avx2) return &AVX2_KERNELS;
+#elif defined(__aarch64__)
+  if (asked("neon")) return &NEON_KERNELS;
 #endif
   return asked("plain") ? &PLAIN_KERNELS : nullptr;
 }
@@ -32,6 +34,14 @@ void* fl_pool_create(int64_t threads) {
 }
 
 void fl_pool_destroy(void* pool) { delete static_cast<Pool*>(pool); }
+
+double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes) {
+  return static_cast<const KernelSet*>(kernels)->stream(*static_cast<Pool*>(pool), memory, bytes);
+}
+
+double fl_spin(void* pool, const void* kernels, int64_t rounds) {
+  return static_cast<const KernelSet*>(kernels)->spin(*static_cast<Pool*>(pool), rounds);
+}
 
 int64_t fl_play(void* pool, const FlOp* ops, int64_t count, const FlBatch* batch, double* seconds) {
   using Clock = std::chrono::steady_clock;

@@ -9,6 +9,7 @@
 #include "rope.h"
 #include "attention.h"
 #include "sample.h"
+#include "limits.h"
 // clang-format on
 
 template <class Arguments, void (*OP)(Pool&, const Arguments&, const FlBatch&)>
@@ -25,4 +26,4 @@ constexpr KernelSet KERNELS = {{
     untyped<FlAttention, attention>,
     untyped<FlSelect, select_rows>,
     untyped<FlSample, sample>,
-}};
+}, stream, spin};

@@ -14,6 +14,7 @@ COMMANDS = {
     "chat": "Talk to a model in the terminal.",
     "plan": "Print what a start would do, without loading the model.",
     "selftest": "Run every kernel against the reference.",
+    "bench": "Measure a model, or any OpenAI-compatible server.",
     "doctor": "Explain a failed vLLM, SGLang or firstlight start, or examine this machine.",
 }
 INTERRUPTED = 130

@@ -151,7 +151,7 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
     (
         "refused",
         "firstlight does not have this feature.",
-        """speculative-config kv-cache-dtype=auto distributed-executor-backend data-parallel-size=1
+        """kv-cache-dtype=auto distributed-executor-backend data-parallel-size=1
         distributed-timeout-seconds enable-auto-tool-choice! tool-call-parser reasoning-parser
         exclude-tools-when-tool-choice-none! return-tokens-as-token-ids! enable-force-include-usage! uds
         allow-credentials! allowed-origins allowed-methods allowed-headers ssl-keyfile ssl-certfile ssl-ca-certs

@@ -20,7 +20,7 @@ from firstlight.config.settings import Settings
 from firstlight.errors import Cause, StartError
 
 
-def _parse(name: str, parse: values.Parser, value: Any, label: str | None = None) -> Any:
+def parse_value(name: str, parse: values.Parser, value: Any, label: str | None = None) -> Any:
     try:
         return parse(value)
     except ValueError as error:
@@ -29,7 +29,7 @@ def _parse(name: str, parse: values.Parser, value: Any, label: str | None = None
 
 
 def _set_inside(named: dict[str, Any], name: str, path: list[str], value: Any) -> None:
-    section = named[name] = dict(_parse(name, values.json_object, named.get(name) or {}))
+    section = named[name] = dict(parse_value(name, values.json_object, named.get(name) or {}))
     for key in path[:-1]:
         section[key] = dict(section[key]) if isinstance(section.get(key), dict) else {}
         section = section[key]
@@ -45,10 +45,10 @@ def canonical(given: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         if value is None:
             continue
         if negated:
-            value = not _parse(name, values.boolean, value)
+            value = not parse_value(name, values.boolean, value)
         if name in OLD_SWITCHES:
             target, when_on, when_off = OLD_SWITCHES[name]
-            name, value = target, when_on if _parse(name, values.boolean, value) else when_off
+            name, value = target, when_on if parse_value(name, values.boolean, value) else when_off
         name, *path = [*RENAMED_FLAGS.get(name, name).split("."), *path]
         if path and name not in FOREIGN_FLAGS:
             _set_inside(named, name, path, value)
@@ -64,7 +64,7 @@ def _variables(environment: Mapping[str, str]) -> tuple[dict[str, Any], list[str
         if not variable.startswith("VLLM_") or not value.strip():
             continue
         if name := HONOURED_VARIABLES.get(variable):
-            parsed[name] = _parse(name, OPTIONS[name].metadata["parse"], value.strip(), variable)
+            parsed[name] = parse_value(name, OPTIONS[name].metadata["parse"], value.strip(), variable)
             continue
         treatment, reason, _ = next(
             row for row in VARIABLE_ROWS if any(fnmatchcase(variable, pattern) for pattern in row[2].split())
@@ -80,7 +80,7 @@ def _variables(environment: Mapping[str, str]) -> tuple[dict[str, Any], list[str
 
 def _check_foreign(name: str, value: Any) -> None:
     flag = FOREIGN_FLAGS[name]
-    if flag.treatment == "refused" and not _parse(name, flag.asks_for_nothing, value):
+    if flag.treatment == "refused" and not parse_value(name, flag.asks_for_nothing, value):
         shown = f" {value!s:.60}" if flag.accepted else ""
         raise StartError(Cause.BAD_ARGUMENT, f"--{name}{shown} is not supported. {flag.reason}", f"drop --{name}")
 
@@ -89,14 +89,14 @@ def resolve(given: Mapping[str, Any] | list[tuple[str, Any]], needs_model: bool 
     """`given` wins over the settings file that it may name, and that over the environment."""
     named = canonical(given.items() if isinstance(given, Mapping) else given)
     if "config" in named:
-        path = _parse("config", values.text, named.pop("config"))
+        path = parse_value("config", values.text, named.pop("config"))
         named = canonical(read_settings_file(path)) | named
         if "config" in named:
             raise StartError(Cause.BAD_ARGUMENT, f"{path} names another settings file.", "merge the two files")
     parsed, idle = _variables(os.environ)
     for name, value in named.items():
         if name in OPTIONS:
-            parsed[name] = _parse(name, OPTIONS[name].metadata["parse"], value)
+            parsed[name] = parse_value(name, OPTIONS[name].metadata["parse"], value)
         else:
             _check_foreign(name, value)
             idle.append(f"--{name}")

@@ -3,7 +3,10 @@
 import hashlib
 
 from firstlight.config.sampling import GREEDY_BELOW
+from firstlight.config.speculation import Speculation
+from firstlight.engine.drafts import PromptLookup
 from firstlight.engine.request import Delta, Request, Scored
+from firstlight.engine.stats import Timeline
 from firstlight.engine.text_kit import TextKit
 from firstlight.kernels.batch import NO_TOKEN, Samples
 from firstlight.runner.batching import Draw
@@ -23,7 +26,9 @@ def _scored(samples: Samples, row: int, count: int) -> Scored:
 
 
 class Generation:
-    def __init__(self, request: Request, index: int, arrival: int, seed: int, text: TextKit) -> None:
+    def __init__(
+        self, request: Request, index: int, arrival: int, seed: int, text: TextKit, speculation: Speculation | None
+    ) -> None:
         prompt, params = request.prompt, request.params
         self.request = request
         self.sequence = Sequence(
@@ -33,6 +38,8 @@ class Generation:
             salts={0: b"salt:" + prompt.cache_salt.encode()} if prompt.cache_salt else {},
         )
         self.finish_reason: str | None = None
+        self.timeline = Timeline(request.arrived)
+        self._lookup = PromptLookup(speculation) if speculation else None
         self._params, self._tokenizer = params, text.tokenizer
         self._seed = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little")
         self._end_tokens = [] if params.ignore_eos else text.end_tokens
@@ -76,7 +83,10 @@ class Generation:
         )
 
     def absorb(self, chunk: Chunk, samples: Samples, first_row: int) -> None:
-        """Take in the results of the draws that `draws` gave for this chunk."""
+        """Take in the results of the draws that `draws` gave for this chunk.
+
+        A draft stands only if it is the very token that was drawn at its place, so drafts never change the output.
+        """
         end, before = chunk.start + len(chunk.tokens), self.generated
         for row, position in enumerate(range(end - chunk.wanted, end), first_row):
             token = int(samples.tokens[row])
@@ -94,6 +104,10 @@ class Generation:
                 break
         if self.generated > before:
             self.sequence.settle()
+            if self._lookup and not self.finish_reason:
+                self.sequence.drafts = self._lookup.drafts(
+                    self.sequence.tokens, self.request.max_tokens - self.generated - 1
+                )
 
     def _accept(self, token: int, samples: Samples, row: int) -> None:
         params = self._params

@@ -105,7 +105,8 @@ def fit_memory(settings: Settings, programs: list[Program], devices: Devices, po
     target, context = devices.target, settings.max_model_len or positions
     tokens = settings.max_num_batched_tokens or (CPU_STEP_TOKENS if target.device == "cpu" else GPU_STEP_TOKENS)
     tokens = tokens if settings.enable_chunked_prefill else max(tokens, context)
-    selected = min(tokens, settings.max_num_seqs + SCORING_ROWS)
+    drafts = settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0
+    selected = min(tokens, settings.max_num_seqs * (1 + drafts) + SCORING_ROWS)
     rooms = devices.rooms
     usages = [_usage(programs[rank % len(programs)], target, room, tokens, selected) for rank, room in enumerate(rooms)]
     blocks, _, rank = min(

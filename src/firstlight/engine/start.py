@@ -36,4 +36,4 @@ def start(settings: Settings, address: str | None = None) -> Started:
     if settings.cpu_cores:
         os.sched_setaffinity(0, settings.cpu_cores)
     runner = Runner(plan.model, plan.shards[0], plan.devices.target, plan.kernels, plan.memory.capacity)
-    return Started(plan, Intake(plan, text), Engine(LocalWorker(runner), plan.limits, text, settings.seed))
+    return Started(plan, Intake(plan, text), Engine(LocalWorker(runner), plan.limits, text, settings))

@@ -46,6 +46,11 @@ def build_app(service: Service) -> ASGIApp:
     async def version(_: Request) -> Response:
         return json_response({"version": __version__})
 
+    async def metrics(_: Request) -> Response:
+        from firstlight.server.metrics import CONTENT_TYPE, render_metrics
+
+        return Response(render_metrics(service.model_name, service.bridge.engines), media_type=CONTENT_TYPE)
+
     async def models(_: Request) -> Response:
         return json_response({"object": "list", "data": [_model_card(service, name) for name in settings.model_names]})
 
@@ -61,6 +66,7 @@ def build_app(service: Service) -> ASGIApp:
         Route("/health", health),
         Route("/ping", health, methods=["GET", "POST"]),
         Route("/version", version),
+        Route("/metrics", metrics),
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, RequestError: _refuse})
     return RequireKey(app, settings.api_key, settings.root_path) if settings.api_key else app

@@ -51,6 +51,7 @@ class Bridge:
 
     def __init__(self, engine: Engine) -> None:
         loop = asyncio.get_running_loop()
+        self.engines = [engine]
         self.failure: BaseException | None = None
         self.failed = asyncio.Event()
         self._open: dict[Request, Answers] = {}

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import platform
 from ctypes import Structure, c_char_p, c_double, c_int64, c_void_p
 from importlib import resources
 from pathlib import Path
@@ -15,7 +16,8 @@ STRIP = 16
 PANEL = 64
 LIBRARY_NAME = "libfirstlight_kernels.so"
 # Best first. The library answers for those that it was built with and that this CPU has.
-INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "plain")
+_OF_MACHINE = {"x86_64": ("avx512bf16", "avx512", "avx2"), "aarch64": ("neon",), "arm64": ("neon",)}
+INSTRUCTION_SETS = (*_OF_MACHINE.get(platform.machine(), ()), "plain")
 FORMATS = {"float": 0, "fp8": 1}
 OP_KINDS = {
     name: kind for kind, name in enumerate(["embed", "norm", "linear", "rope", "attention", "select", "sample"])
@@ -90,6 +92,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "fl_pool_create": (c_void_p, [c_int64]),
     "fl_pool_destroy": (None, [c_void_p]),
     "fl_pack": (None, [c_void_p] * 3 + [c_int64] * 5),
+    "fl_stream": (c_double, [c_void_p, c_void_p, c_void_p, c_int64]),
+    "fl_spin": (c_double, [c_void_p, c_void_p, c_int64]),
     "fl_play": (c_int64, [c_void_p, c_void_p, c_int64, c_void_p, c_void_p]),
 }
 

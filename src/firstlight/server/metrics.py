@@ -1,0 +1,91 @@
+"""GET /metrics: the engine's counts in Prometheus form, under vLLM's names."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from firstlight.engine.core import Engine
+from firstlight.kernels.ops import BLOCK_TOKENS
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+LABELS = ["model_name", "engine"]
+
+
+def _about(name: str) -> str:
+    return name.replace("_", " ").capitalize() + "."
+
+
+def _gauges(engine: Engine) -> dict[str, float]:
+    scheduler = engine.scheduler
+    used = 1 - scheduler.pool.free / scheduler.pool.size
+    return {
+        "num_requests_running": len(scheduler.running),
+        "num_requests_waiting": len(scheduler.waiting),
+        "kv_cache_usage_perc": used,
+        "gpu_cache_usage_perc": used,  # its name in older dashboards
+    }
+
+
+def _counters(engine: Engine) -> dict[str, float]:
+    scheduler, stats = engine.scheduler, engine.stats
+    return {
+        "prompt_tokens": stats.prompt_tokens,
+        "generation_tokens": stats.generation_tokens,
+        "prefix_cache_queries": scheduler.prefix_queries,
+        "prefix_cache_hits": scheduler.prefix_hits,
+        "num_preemptions": scheduler.preemptions,
+        "spec_decode_num_drafts": stats.drafts,
+        "spec_decode_num_draft_tokens": stats.draft_tokens,
+        "spec_decode_num_accepted_tokens": stats.accepted_tokens,
+    }
+
+
+class _EngineCollector(Collector):
+    def __init__(self, model_name: str, engines: list[Engine]) -> None:
+        self._engines = [([model_name, str(index)], engine) for index, engine in enumerate(engines)]
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, read in ((GaugeMetricFamily, _gauges), (CounterMetricFamily, _counters)):
+            readings = [(labels, read(engine)) for labels, engine in self._engines]
+            for name in readings[0][1]:
+                family = kind(f"vllm:{name}", _about(name), labels=LABELS)
+                for labels, values in readings:
+                    family.add_metric(labels, values[name])
+                yield family
+        yield from (self._finished(), self._cache_settings())
+        names = {name: name for name in self._engines[0][1].stats.histograms}
+        for shown, name in (names | {"time_per_output_token_seconds": "inter_token_latency_seconds"}).items():
+            yield self._histogram(shown, name)
+
+    def _finished(self) -> Metric:
+        family = CounterMetricFamily("vllm:request_success", "Choices that ended.", labels=[*LABELS, "finished_reason"])
+        for labels, engine in self._engines:
+            for reason, count in engine.stats.finished.items():
+                family.add_metric([*labels, reason], count)
+        return family
+
+    def _cache_settings(self) -> Metric:
+        names = [*LABELS, "block_size", "num_gpu_blocks", "enable_prefix_caching"]
+        family = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings.", labels=names)
+        for labels, engine in self._engines:
+            limits = engine.scheduler.limits
+            family.add_metric([*labels, *map(str, (BLOCK_TOKENS, limits.blocks, limits.prefix_caching))], 1)
+        return family
+
+    def _histogram(self, shown: str, name: str) -> Metric:
+        family = HistogramMetricFamily(f"vllm:{shown}", _about(shown), labels=LABELS)
+        for labels, engine in self._engines:
+            histogram = engine.stats.histograms[name]
+            bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+            family.add_metric(labels, list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.total)
+        return family
+
+
+def render_metrics(model_name: str, engines: list[Engine]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_EngineCollector(model_name, engines))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)

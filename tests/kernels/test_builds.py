@@ -1,0 +1,72 @@
+"""The native code under sanitizers, on Arm, and on x86 CPUs with fewer instructions than this one."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from firstlight.kernels import cases
+from firstlight.kernels.backend import Target
+from firstlight.kernels.chains import SLOTS
+from firstlight.kernels.cpu import abi
+from firstlight.kernels.ops import Heads
+from firstlight.kernels.probe import probe_cases
+from firstlight.kernels.weights import Encoding
+from support import emulation
+from support.kernels import agree
+
+ROOT = Path(__file__).parents[2]
+CROSS_COMPILER = "aarch64-linux-gnu-g++"
+
+
+def build(folder, *options):
+    cmake = shutil.which("cmake", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    subprocess.run([cmake, "-S", ROOT, "-B", folder, "-DFIRSTLIGHT_STRICT=ON", *options], check=True)
+    subprocess.run([cmake, "--build", folder, "--parallel", str(os.cpu_count())], check=True)
+    return folder / abi.LIBRARY_NAME
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing) or platform.machine() != "x86_64", reason=f"needs x86-64 and {programs}")
+
+
+def test_odd_shapes_are_clean_under_sanitizers(tmp_path):
+    library = build(tmp_path, "-DFIRSTLIGHT_SANITIZE=ON")
+    runtimes = [subprocess.getoutput(f"c++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
+    variables = {"FIRSTLIGHT_LIBRARY": str(library), "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    tests = [Path(__file__).with_name(name) for name in ("test_ops.py", "test_sampling.py")]
+    command = [sys.executable, "-m", "pytest", "-p", "support.guarded_memory", "-s", "-k", "cpu and not follow", *tests]
+    result = subprocess.run(command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:] + result.stdout[-3000:]
+
+
+def emulated_cases():
+    random = np.random.default_rng(0)
+    yield from (case for slot in SLOTS for case in probe_cases(slot, Target()))
+    for encoding in Encoding:
+        yield cases.linear_case(random, [cases.random_matrix(random, 37, 1100, encoding, 24)], [1, 3, 7, 50], bias=True)
+    yield cases.attention_case(random, Heads(3, 1, 24), [[270, 1], [1, 2]], window=260)
+
+
+@needs(CROSS_COMPILER, "qemu-aarch64")
+def test_neon_under_qemu(tmp_path, monkeypatch):
+    system = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", f"-DCMAKE_CXX_COMPILER={CROSS_COMPILER}"]
+    emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+    with emulation.library_under(emulator, CROSS_COMPILER, build(tmp_path, *system), tmp_path, monkeypatch):
+        for case in emulated_cases():
+            agree(case, "cpu.neon")
+
+
+@needs("qemu-x86_64")
+@pytest.mark.parametrize(("cpu", "sets"), [("Nehalem", ["plain"]), ("Haswell", ["avx2", "plain"])])
+def test_older_x86_cpus_under_qemu(tmp_path, monkeypatch, cpu, sets):
+    with emulation.library_under(["qemu-x86_64", "-cpu", cpu], "c++", abi.library_path(), tmp_path, monkeypatch):
+        assert [name for name in abi.INSTRUCTION_SETS if abi.kernel_set(name)] == sets
+        for case in emulated_cases():
+            agree(case, f"cpu.{sets[0]}")
