@@ -10,24 +10,56 @@ namespace {
 
 constexpr int PANEL = FL_PANEL_STRIPS * FL_STRIP;
 
+using WordPairs = uint32_t __attribute__((vector_size(16)));
+using BytePairs = uint16_t __attribute__((vector_size(16)));
+
 // Where a row's byte goes, from the row's first byte in its panel.
 constexpr int64_t place(int64_t byte) {
   const int64_t in_strip = byte * FL_STRIP;
   return in_strip / FL_LINE * FL_LINE * FL_PANEL_STRIPS + in_strip % FL_LINE;
 }
 
-// One cache line of a source row at a time, so that the 16 rows of a strip stay in L1 whatever their stride.
-template <int PAIR_BYTES>
-void scatter_rows(uint8_t* const* targets, const uint8_t* source, int64_t stride, int64_t rows, int64_t row_bytes) {
+// Interleaves the pairs of two 16-byte vectors, from their lower or upper halves.
+template <int HALF, class Pairs>
+Pairs interleave(Pairs a, Pairs b) {
+  constexpr int AT = HALF * 8 / sizeof(a[0]);
+  if constexpr (sizeof(a[0]) == 4)
+    return Pairs{a[AT], b[AT], a[AT + 1], b[AT + 1]};
+  else
+    return Pairs{a[AT], b[AT], a[AT + 1], b[AT + 1], a[AT + 2], b[AT + 2], a[AT + 3], b[AT + 3]};
+}
+
+// A whole strip, as squares of 16-byte vectors transposed in registers. Returns how much of each row it took.
+template <class Pairs>
+int64_t transpose_strip(uint8_t* target, const uint8_t* source, int64_t stride, int64_t row_bytes) {
+  constexpr int PAIR_BYTES = sizeof(Pairs{}[0]), SIDE = 16 / PAIR_BYTES;
   int64_t at = 0;
-  for (; at + FL_LINE <= row_bytes; at += FL_LINE)
-    for (int64_t row = 0; row < rows; ++row) {
-      const uint8_t* from = source + row * stride + at;
-      uint8_t* to = targets[row] + place(at);
-#pragma GCC unroll 32
-      for (int byte = 0; byte < FL_LINE; byte += PAIR_BYTES) std::memcpy(to + place(byte), from + byte, PAIR_BYTES);
+  for (; at + 16 <= row_bytes; at += 16)
+    for (int first = 0; first < FL_STRIP; first += SIDE) {
+      // The next strip's rows, in their own order, at the pace at which this one's are read.
+      const int64_t ahead = at * FL_STRIP + first * 16;
+      for (int line = 0; line < SIDE * 16; line += FL_LINE)
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(source) + FL_STRIP * stride + ahead + line));
+      Pairs square[SIDE], mixed[SIDE];
+      for (int row = 0; row < SIDE; ++row) std::memcpy(&square[row], source + (first + row) * stride + at, 16);
+#pragma GCC unroll 3
+      for (int round = 1; round < SIDE; round *= 2) {
+        for (int row = 0; row < SIDE / 2; ++row) {
+          mixed[2 * row] = interleave<0>(square[row], square[row + SIDE / 2]);
+          mixed[2 * row + 1] = interleave<1>(square[row], square[row + SIDE / 2]);
+        }
+        for (int row = 0; row < SIDE; ++row) square[row] = mixed[row];
+      }
+      for (int pair = 0; pair < SIDE; ++pair)
+        std::memcpy(target + place(at) + place(pair * PAIR_BYTES) + first * PAIR_BYTES, &square[pair], 16);
     }
-  for (; at < row_bytes; at += PAIR_BYTES)
+  return at;
+}
+
+template <class Pairs>
+void pack_rows(uint8_t* const* targets, bool whole_strip, const uint8_t* source, int64_t stride, int64_t rows, int64_t row_bytes) {
+  constexpr int PAIR_BYTES = sizeof(Pairs{}[0]);
+  for (int64_t at = whole_strip ? transpose_strip<Pairs>(targets[0], source, stride, row_bytes) : 0; at < row_bytes; at += PAIR_BYTES)
     for (int64_t row = 0; row < rows; ++row)
       std::memcpy(targets[row] + place(at), source + row * stride + at, std::min<int64_t>(PAIR_BYTES, row_bytes - at));
 }
@@ -57,9 +89,10 @@ void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t 
       if (matrix->format == FL_FP8 && holds_fp8_nan(from + row * source_stride, columns))
         matrix->scales[panel * groups * PANEL + column] = NAN;
     }
+    const bool whole_strip = count == FL_STRIP && first % FL_STRIP == 0;
     if (code_bytes == 2)
-      scatter_rows<4>(targets, from, source_stride, count, columns * 2);
+      pack_rows<WordPairs>(targets, whole_strip, from, source_stride, count, columns * 2);
     else
-      scatter_rows<2>(targets, from, source_stride, count, columns);
+      pack_rows<BytePairs>(targets, whole_strip, from, source_stride, count, columns);
   });
 }

@@ -3,7 +3,7 @@
 // bits whether it runs alone or among many, and whether one thread takes all its spans or each takes one.
 #pragma once
 
-constexpr int SPAN = 256;
+constexpr int SPAN = 512;
 constexpr int SPAN_BLOCKS = SPAN / BLOCK;
 constexpr int QUERY_ROWS = 96;  // about how many (token, head) rows a task holds
 
@@ -32,6 +32,11 @@ class Attender {
   int64_t spans() const { return divide_up(end_key(rows_ - 1), SPAN) - first_span(); }
 
   void stage(Input* queries) const {
+    for (int64_t row = 0; row < rows_; ++row)
+      for (int64_t at = 0; at < cache_.head_dim; at += LINE / sizeof(Bf16)) {
+        prefetch(address_of(head_of(op_.queries, row) + at));
+        prefetch(address_of(head_of(op_.out, row) + at));
+      }
     for (int64_t row = 0; row < rows_; ++row, queries += padded_) {
       stage_inputs(queries, head_of(op_.queries, row), cache_.head_dim);
       for (int64_t at = cache_.head_dim; at < padded_; ++at) queries[at] = 0;
@@ -63,8 +68,10 @@ class Attender {
                                                               scores[0] + block * BLOCK);
     });
     for (int64_t row = 0; row < count; ++row)
-      soften(scores[row], blocks * BLOCK, first_key(first + row) - begin * BLOCK, end_key(first + row) - begin * BLOCK,
-             weights[row], results + row * width + padded_);
+      hide(scores[row], blocks * BLOCK, first_key(first + row) - begin * BLOCK, end_key(first + row) - begin * BLOCK);
+    with_constant<TILE_ROWS>(count, [&](auto height) INLINE_LAMBDA {
+      soften<decltype(height)::value>(scores[0], blocks * BLOCK, weights[0], results + padded_);
+    });
     for_each_tile<TILE_ROWS>(count, padded_ / FL_STRIP, [&](auto height, auto strips, int64_t strip) INLINE_LAMBDA {
       mix<decltype(height)::value, decltype(strips)::value>(weights[0], keys, first == 0 ? next_keys : nullptr, blocks,
                                                             strip, results);
@@ -98,7 +105,7 @@ class Attender {
   }
 
  private:
-  int64_t end_key(int64_t row) const { return run_.position + row / group_ + 1; }
+  int64_t end_key(int64_t row) const { return run_.position + static_cast<uint32_t>(row) / static_cast<uint32_t>(group_) + 1; }
   int64_t first_key(int64_t row) const { return op_.window ? larger(0, end_key(row) - op_.window) : 0; }
 
   Bf16* head_of(const FlBuffer& buffer, int64_t row) const {
@@ -121,8 +128,8 @@ class Attender {
     tile.write(scores, SPAN);
   }
 
-  // Turns the scores in [begin, end) into weights, and the rest of the `count` into zeros.
-  INLINE void soften(float* scores, int64_t count, int64_t begin, int64_t end, Input* weights, float* top_and_sum) const {
+  // Leaves only the scores in [begin, end) of the `count`.
+  static INLINE void hide(float* scores, int64_t count, int64_t begin, int64_t end) {
     begin = smaller(larger(begin, 0), count);
     end = smaller(larger(end, begin), count);
     for (int64_t at = 0; at < begin; ++at) scores[at] = MINUS_INFINITY;
@@ -130,16 +137,28 @@ class Attender {
     UNROLL for (int lane = 0; lane < LANES; ++lane) lanes[lane] = lane;
     for (int64_t at = end / LANES * LANES; at < count; at += LANES)
       store(scores + at, lanes < static_cast<int32_t>(end - at) ? load<Floats>(scores + at) : splat(MINUS_INFINITY));
-    Floats tops = splat(-__FLT_MAX__ / 2), sums{};
-    for (int64_t at = 0; at < count; at += LANES) tops = maximum(tops, load<Floats>(scores + at));
-    const float scale = LOG2_E / __builtin_sqrtf(static_cast<float>(cache_.head_dim)), top = maximum_of(tops) * scale;
-    for (int64_t at = 0; at < count; at += LANES) {
-      const Floats weight = power_of_two(multiply_add(load<Floats>(scores + at), splat(scale), splat(-top)));
-      sums += weight;
-      store_values(weights + at, weight);
+  }
+
+  // Turns scores into weights. The rows go side by side, so that each hides the others' latency.
+  template <int ROWS>
+  __attribute__((noinline)) void soften(const float* scores, int64_t count, Input* weights, float* top_and_sum) const {
+    const float scale = LOG2_E / __builtin_sqrtf(static_cast<float>(cache_.head_dim));
+    Floats tops[ROWS], sums[ROWS] = {};
+    UNROLL for (int row = 0; row < ROWS; ++row) tops[row] = splat(-__FLT_MAX__ / 2);
+    for (int64_t at = 0; at < count; at += LANES)
+      UNROLL for (int row = 0; row < ROWS; ++row) tops[row] = maximum(tops[row], load<Floats>(scores + row * SPAN + at));
+    UNROLL for (int row = 0; row < ROWS; ++row) tops[row] = splat(-maximum_of(tops[row]) * scale);
+    for (int64_t at = 0; at < count; at += LANES)
+      UNROLL for (int row = 0; row < ROWS; ++row) {
+        const Floats exponent = multiply_add(load<Floats>(scores + row * SPAN + at), splat(scale), tops[row]);
+        const Floats weight = power_of_two<Precision::BF16>(exponent);
+        sums[row] += weight;
+        store_values(weights + row * SPAN + at, weight);
+      }
+    UNROLL for (int row = 0; row < ROWS; ++row, top_and_sum += result_width(cache_)) {
+      top_and_sum[0] = -tops[row][0];
+      top_and_sum[1] = sum_of(sums[row]);
     }
-    top_and_sum[0] = top;
-    top_and_sum[1] = sum_of(sums);
   }
 
   template <int ROWS, int STRIPS>

@@ -21,16 +21,20 @@ INLINE float maximum_of(Floats values) {
   return fold(values, [](Floats a, Floats b) INLINE_LAMBDA { return maximum(a, b); });
 }
 
-// 2^x for x up to 127, with a relative error under 3e-7. It is exactly 1 at 0, and exactly 0 from -127 down.
+enum class Precision { BF16, FLOAT };  // a relative error under 1.1e-4, or under 3e-7
+
+// 2^x for x up to 127. It is exactly 1 at 0, and exactly 0 from -127 down.
+template <Precision PRECISION = Precision::FLOAT>
 INLINE Floats power_of_two(Floats x) {
   const Floats rounder = splat(0x1.8p23f + 127);  // leaves the biased exponent in the low bits
   x = maximum(splat(-127), x);
   const Floats shifted = x + rounder, fraction = x - (shifted - rounder);
-  Floats series = multiply_add(splat(1.3264727e-3f), fraction, splat(9.6715129e-3f));
-  series = multiply_add(series, fraction, splat(5.5507337e-2f));
-  series = multiply_add(series, fraction, splat(2.4022242e-1f));
-  series = multiply_add(series, fraction, splat(6.9314698e-1f));
-  return multiply_add(series, fraction, splat(1)) * (Floats)((Words)shifted << 23);
+  const auto then = [&](Floats series, float term) INLINE_LAMBDA { return multiply_add(series, fraction, splat(term)); };
+  const Floats series =
+      PRECISION == Precision::BF16
+          ? then(then(splat(5.500893e-2f), 2.4221096e-1f), 6.9328293e-1f)
+          : then(then(then(then(splat(1.3264727e-3f), 9.6715129e-3f), 5.5507337e-2f), 2.4022242e-1f), 6.9314698e-1f);
+  return then(series, 1) * (Floats)((Words)shifted << 23);
 }
 
 INLINE Floats silu(Floats x) { return x / (1.0f + power_of_two(-maximum(splat(-126), x * LOG2_E))); }
@@ -51,7 +55,12 @@ INLINE void store_values(Bf16* to, Floats values) { store(to, narrow(values)); }
 INLINE void convert_value(float* to, Bf16 value) { *to = widen(value); }
 INLINE void convert_value(Bf16* to, Bf16 value) { *to = value; }
 
+INLINE void convert_values(float* to, Halves values) { store(to, widen(values)); }
+INLINE void convert_values(Bf16* to, Halves values) { store(to, values); }
+
 // BF16 activations as the inputs that `dot` takes.
 INLINE void stage_inputs(Input* to, const Bf16* from, int64_t count) {
-  for (int64_t at = 0; at < count; ++at) convert_value(to + at, from[at]);
+  int64_t at = 0;
+  for (; at + LANES <= count; at += LANES) convert_values(to + at, load<Halves>(from + at));
+  for (; at < count; ++at) convert_value(to + at, from[at]);
 }

@@ -61,24 +61,38 @@ INLINE void write_value(uint8_t* values, int64_t slot, const float* from, int64_
   }
 }
 
-void rope_run(const FlRope& op, const Run& run, int64_t kv_head) {
+// The key heads [first_head, end_head) of a run, with their query heads. Each row is read from left to right.
+void rope_run(const FlRope& op, const Run& run, int64_t first_head, int64_t end_head) {
   const FlCache& cache = op.cache;
   const int64_t dim = cache.head_dim, padded = padded_dim(cache), group = cache.heads / cache.kv_heads;
-  uint8_t* keys = keys_of(cache, run.table[run.position / BLOCK], kv_head);
-  uint8_t* values = keys + key_bytes(cache);
-  for (int64_t at = 0; at < 2 * key_bytes(cache); at += LINE) prefetch(address_of(keys) + at);
-  // Unused slots get a weight of zero, which a NaN left by the block's last owner would survive.
-  if (run.position % BLOCK == 0 && run.count < BLOCK) __builtin_memset(values, 0, key_bytes(cache));
+  const int64_t block = run.table[run.position / BLOCK];
+  for (int64_t kv_head = first_head; kv_head < end_head; ++kv_head) {
+    uint8_t* keys = keys_of(cache, block, kv_head);
+    for (int64_t at = 0; at < key_bytes(cache); at += LINE) prefetch(address_of(keys) + at);
+    // Unused slots get a weight of zero, which a NaN left by the block's last owner would survive.
+    if (run.position % BLOCK == 0) __builtin_memset(keys + key_bytes(cache), 0, key_bytes(cache));
+  }
   Head head(op);
   for (int64_t token = 0; token < run.count; ++token) {
     const int64_t row = run.row + token, slot = (run.position + token) % BLOCK;
-    const float* qkv = row_of<float>(op.qkv, row);
     const float* rotary = row_of<float>(op.rotary, row);
-    for (int64_t query = kv_head * group; query < (kv_head + 1) * group; ++query)
-      copy_bf16(row_of<Bf16>(op.queries, row) + query * dim, head.rotate(qkv + query * dim, op.query_norm, rotary), dim);
-    const Bf16* key = head.rotate(qkv + (cache.heads + kv_head) * dim, op.key_norm, rotary);
-    for (int64_t at = 0; at < padded; at += 2) store(keys + at * 32 + slot * 4, load<uint32_t>(key + at));
-    write_value(values, slot, head.whole_strips(qkv + (cache.heads + cache.kv_heads + kv_head) * dim), padded);
+    const auto values_of = [&](int64_t index) INLINE_LAMBDA {
+      const float* values = row_of<float>(op.qkv, row) + index * dim;
+      for (int64_t at = 0; at < dim; at += FL_STRIP) prefetch(address_of(values + at) + STREAM_LEAD);
+      return values;
+    };
+    for (int64_t query = first_head * group; query < end_head * group; ++query)
+      copy_bf16(row_of<Bf16>(op.queries, row) + query * dim, head.rotate(values_of(query), op.query_norm, rotary), dim);
+    for (int64_t kv_head = first_head; kv_head < end_head; ++kv_head) {
+      const Bf16* key = head.rotate(values_of(cache.heads + kv_head), op.key_norm, rotary);
+      uint8_t* keys = keys_of(cache, block, kv_head) + slot * 4;
+      for (int64_t at = 0; at < padded; at += 8)
+        UNROLL for (int pair = 0; pair < 8; pair += 2) store(keys + (at + pair) * 32, load<uint32_t>(key + at + pair));
+    }
+    for (int64_t kv_head = first_head; kv_head < end_head; ++kv_head) {
+      const float* value = head.whole_strips(values_of(cache.heads + cache.kv_heads + kv_head));
+      write_value(keys_of(cache, block, kv_head) + key_bytes(cache), slot, value, padded);
+    }
   }
 }
 
@@ -88,6 +102,8 @@ void rope(Pool& pool, const FlRope& op, const FlBatch& batch) {
   int64_t count = 0;
   for (int64_t sequence = 0; sequence < batch.sequence_count; ++sequence)
     for_each_run(batch, sequence, BLOCK, [&](const Run& run) { runs[count++] = run; });
-  const int64_t heads = op.cache.kv_heads;
-  parallel_for(pool, count * heads, [&](int64_t task, int) { rope_run(op, runs[task / heads], task % heads); });
+  const int64_t heads = op.cache.kv_heads, parts = smaller(heads, divide_up(2 * pool.threads(), count));
+  parallel_for(pool, count * parts, [&](int64_t task, int) {
+    rope_run(op, runs[task / parts], heads * (task % parts) / parts, heads * (task % parts + 1) / parts);
+  });
 }

@@ -32,6 +32,7 @@ void norm(Pool& pool, const FlNorm& op, const FlBatch& batch) {
   for_each_row(pool, rows_of(op.in, batch), [&](int64_t row) {
     const float* in = row_of<float>(op.in, row);
     Bf16* out = row_of<Bf16>(op.out, row);
+    for (int64_t at = 0; at < count; at += FL_STRIP) prefetch(address_of(in + at) + 2 * op.in.stride);
     const float scale = inverse_rms(in, count, op.in.width, static_cast<float>(op.eps));
     for (int64_t at = 0; at < count; at += LANES)
       store_values(out + at, load<Floats>(in + at) * scale * load<Floats>(op.weight + at));

@@ -51,7 +51,7 @@ def emulated_cases():
     yield from (case for slot in SLOTS for case in probe_cases(slot, Target()))
     for encoding in Encoding:
         yield cases.linear_case(random, [cases.random_matrix(random, 37, 1100, encoding, 24)], [1, 3, 7, 50], bias=True)
-    yield cases.attention_case(random, Heads(3, 1, 24), [[270, 1], [1, 2]], window=260)
+    yield cases.attention_case(random, Heads(3, 1, 24), [[515, 1], [1, 2]], window=260)
 
 
 @needs(CROSS_COMPILER, "qemu-aarch64")

@@ -73,7 +73,7 @@ def test_rope_and_attention(kernel, random, threads, keys, group, dim, steps, wi
 @pytest.mark.parametrize("window", [0, 300])
 def test_attention_over_several_spans(kernel, window):
     agree(
-        cases.attention_case(np.random.default_rng(0), Heads(2, 1, 32), [[767], [1], [1], [5]], window=window), kernel
+        cases.attention_case(np.random.default_rng(0), Heads(2, 1, 32), [[1023], [1], [1], [5]], window=window), kernel
     )
 
 
