@@ -31,6 +31,13 @@ ENTRIES = (
             symptom(
                 "Failed to infer device type",
                 "No CUDA GPUs are available",
+                "CUDA_ERROR_NO_DEVICE",
+                "cudaErrorNoDevice",
+                "No HIP GPUs are available",
+                "nvidia-smi not found",
+                "nvidia-container-cli: initialization error",
+                "nvidia-container-runtime-hook * not found",
+                "UnspecifiedPlatform * has no attribute",
                 "no CUDA-capable device is detected",
                 "Device string must not be empty",
                 "No accelerator * is available",
@@ -172,8 +179,15 @@ ENTRIES = (
         ),
         fixes=(
             fix(
-                'Give the driver\'s library that name: `f=$(ldconfig -p | awk \'/libcuda.so.1 /{{print $NF; exit}}\'); sudo ln -s "$f" "${{f%.1}}"`. This links libcuda.so to libcuda.so.1.',
-                '为驱动库补上这个名字：`f=$(ldconfig -p | awk \'/libcuda.so.1 /{{print $NF; exit}}\'); sudo ln -s "$f" "${{f%.1}}"`。它把 libcuda.so 链接到 libcuda.so.1。',
+                "Give the driver's library that name: `sudo ln -s {libcuda_directory}/libcuda.so.1 "
+                "{libcuda_directory}/libcuda.so`.",
+                "为驱动库补上这个名字：`sudo ln -s {libcuda_directory}/libcuda.so.1 {libcuda_directory}/libcuda.so`。",
+            ),
+            fix(
+                "Find the driver's libcuda.so.1 with `ldconfig -p`, "
+                "and in its directory run `sudo ln -s libcuda.so.1 libcuda.so`.",
+                "用 `ldconfig -p` 找到驱动的 libcuda.so.1，在其所在目录运行 `sudo ln -s libcuda.so.1 libcuda.so`。",
+                lambda v: "libcuda_directory" not in v,
             ),
             fix(
                 "Without root, make a directory with links named libcuda.so and libcuda.so.1 to the driver's "

@@ -31,7 +31,7 @@ class Sign:
     stack: str = ""  # must be in the line or its traceback
     tip: str = ""  # must be in the line or the innermost frames
     warning: bool = False  # printed as a warning, though few starts survive it
-    secondary: bool = False  # also what the other workers print when one dies
+    secondary: bool = False  # also printed in the wake of any other failure
 
     @property
     def conditions(self) -> int:

@@ -10,12 +10,21 @@ _CUDA_LIBRARY = (
 _CUDA_SYMBOL = (
     r"symbol:? _*(?:p?nccl|nvJitLink|cublas|cudnn|cusparse|cusolver|nvrtc|nvshmem|cupti|cuda[A-Z])|version lib(?:cu|nv)"
 )
-_TORCH_SYMBOL = r"symbol:? (?:_Z\w{0,40}?(?:3c10|2at|5torch|6caffe2)|aoti_torch|torch_|c10::|at::)"
+_TORCH_SYMBOL = r"symbol:? (?:_Z\w{0,80}?(?:3c10|2at|5torch|6caffe2)|aoti_torch|torch_|c10::|at::)"
 _FRESH = fix(
     "Install into a fresh environment, and let {engine} choose its own dependencies: `pip install {requirement}`.",
     "在全新环境中安装，让 {engine} 自行选择依赖：`pip install {requirement}`。",
 )
-_LIBRARIES = r"transformers|tokenizers?\b|Tokenizer|huggingface_hub|torch(?:vision|ao|audio)?\b|triton|numpy|pydantic|flashinfer|xgrammar|outlines|mistral_common|compressed_tensors|vllm|sglang|sgl_kernel|fastapi|openai|typing_extensions|protobuf|cutlass|flash_attn"
+_LIBRARIES = (
+    r"transformers|tokenizers?\b|huggingface_hub|torch(?:vision|ao|audio)?\b|triton|numpy|pydantic|flashinfer|xgrammar"
+    r"|outlines|mistral_common|compressed_tensors|vllm(?!')|sglang|sgl_kernel|fastapi|openai|typing_extensions|protobuf"
+    r"|cutlass|flash_attn|pynvml|ray\b|starlette|llguidance"
+)
+_MISSING_TOOL = (
+    r"(?:directory|denied): '(?:[\w./-]{0,200}[/-])?(?:ninja|nvcc|gcc|g\+\+|cc|c\+\+|clang)'"
+    r"|\b(?:ninja|nvcc|gcc|g\+\+|c\+\+|cicc): (?:command not|not found|No such)"
+    r"|fatal error: (?:cu\w+|nv\w+|std\w+|assert|crt/\w+)\.h"
+)
 
 ENTRIES = (
     Entry(
@@ -74,7 +83,7 @@ ENTRIES = (
         Cause.CUDA_LIBRARY_CONFLICT,
         Text("CUDA libraries of different versions were loaded together.", "同时加载了不同版本的 CUDA 库。"),
         signs=(
-            proof("undefined symbol", "not defined in file * with link time reference", line=_CUDA_SYMBOL, stack="."),
+            proof("undefined symbol", "not defined in file * with link time reference", line=_CUDA_SYMBOL),
             proof(
                 "cuDNN version incompatibility",
                 "CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH",
@@ -178,12 +187,15 @@ ENTRIES = (
                 "cannot execute 'as'",
                 "error trying to exec 'cc1",
                 "Cannot find ptxas",
+                "nvcc not found",
+                "CUDA_HOME * not found",
+                "Failed to find C++ compiler",
             ),
             proof(
                 "No such file or directory",
                 "not found",
                 "Permission denied",
-                line=r"""(?:directory|denied): '(?:[\w./-]{0,200}/)?(?:ninja|nvcc|gcc|g\+\+|cc|c\+\+|clang|[\w-]{0,30}-(?:cc|gcc))'|\b(?:ninja|nvcc|gcc|g\+\+|c\+\+|cicc): (?:command not|not found|No such)|fatal error: (?:cu\w+|nv\w+|std\w+|assert|crt/\w+)\.h""",
+                line=_MISSING_TOOL,
             ),
             symptom("CalledProcessError * gcc", "CalledProcessError * /cc'", line=r"-l:libcuda\.so\.1"),
         ),
@@ -222,6 +234,13 @@ ENTRIES = (
         Cause.PACKAGE_VERSION_CONFLICT,
         Text("Installed Python packages have versions that do not work together.", "已安装的 Python 包版本互不兼容。"),
         signs=(
+            symptom(
+                "Invalid type of HuggingFace config",
+                "requires version * but * is installed",
+                "Please install * >=",
+                "is required, but found version",
+            ),
+            Sign(("Config' object has no attribute",), Weight.GUESS),
             proof(
                 "is already used by a Transformers config",
                 "has no attribute all_special_tokens_extended",
@@ -253,7 +272,7 @@ ENTRIES = (
             symptom("No module named", line=rf"named '(?:{_LIBRARIES})\.(?!_)\w"),
             symptom(
                 "AttributeError * has no attribute",
-                line=r"(?:Tokenizer\w*|Processor\w*|TokenizersBackend|tokenizer)'? (?:object )?has no",
+                line=r"(?:Tokenizer\w*|Processor\w*|tokenizer)'? (?:object )?has no",
             ),
             Sign(
                 ("got an unexpected keyword argument",),

@@ -7,6 +7,10 @@ from firstlight.errors import Cause
 _NO_IMAGE = ("no kernel image is available", "cudaErrorNoKernelImageForDevice", "CUDA_ERROR_NO_BINARY_FOR_GPU")
 _FP8 = r"(?i)fp8|f8f8|float8|e4m3"
 _EXTENSION = r"_custom_ops|torch\.ops\.|flash_?attn|flashinfer|xformers|sgl_kernel|bitsandbytes|marlin|FlashAttention"
+_PLAIN_TORCH = (
+    r"torch\.(zeros|ones|full|arange|empty|rand|tensor)|\.(fill|zero)_\(|torch/utils/_device"
+    r"|in (__init__|set_device|init_device|_compute_inv_freq)"
+)
 _CUTLASS = ("Error Internal", "cutlass::Status::kSuccess", "cutlass cannot initialize", "cutlass cannot run")
 _GPU = fix("The GPU has compute capability {capability}.", "该 GPU 的计算能力为 {capability}。")
 
@@ -23,7 +27,7 @@ ENTRIES = (
             ),
             symptom(
                 *_NO_IMAGE,
-                tip=r"torch\.(zeros|ones|full|arange|empty|rand|tensor)|\.(fill|zero)_\(|in (__init__|set_device|init_device|_compute_inv_freq)|torch/utils/_device",
+                tip=_PLAIN_TORCH,
                 unless=rf"in forward|profile_run|process_weights|{_EXTENSION}",
             ),
         ),
@@ -70,6 +74,19 @@ ENTRIES = (
         Text("A compiled extension has no kernel for this GPU.", "某个已编译的扩展没有适用于这块 GPU 的内核。"),
         details=(_GPU,),
         signs=(
+            symptom("AssertionError", tip=r"assert .{0,40}(?:fa_version_supported|capability)"),
+            symptom(
+                "CUDA error * hopper/flash_fwd_launch_template",
+                "No operator found for `memory_efficient_attention",
+                "is not supported with Compute Capability",
+                "is only supported on * capability",
+                "requires compute capability",
+                "only supported on Hopper",
+                "only supported on Blackwell",
+                "Sinks are only supported in FlashAttention 3",
+                "CUDA error: named symbol not found",
+                unless="Bfloat16",
+            ),
             proof(*_NO_IMAGE, tip=_EXTENSION),
             symptom(*_NO_IMAGE, stack=r"in forward|profile_run|process_weights|\.cu\b"),
             Sign((*_NO_IMAGE, "CUDA error: invalid device function"), Weight.GUESS),
@@ -90,7 +107,7 @@ ENTRIES = (
                 "Feature * requires .target sm_",
             ),
             symptom(
-                "Cannot use FA version",
+                "Unsupported FA version",
                 "Unsupported architecture",
                 "compute capability not supported",
                 "Unsupported GPU architecture",
@@ -229,7 +246,7 @@ ENTRIES = (
         details=(_GPU,),
         signs=(
             proof(
-                "ptxas fatal * is not defined for",
+                "ptxas * fatal * is not defined for",
                 "is not defined for option 'gpu-name'",
                 "Unsupported .version * current version is",
                 "does not support .target",

@@ -10,6 +10,20 @@ ENTRIES = (
         Text("A flag or its value was not accepted.", "某个参数或其取值不被接受。"),
         details=(fix("The flag is {flag}.", "有问题的参数是 {flag}。"),),
         signs=(
+            Sign(
+                (
+                    "is only supported",
+                    "is not supported with",
+                    "cannot be used",
+                    "must be",
+                    "requires",
+                    "is not compatible with",
+                    "invalid",
+                ),
+                Weight.GUESS,
+                line=r"(?:Value error,|(?:Value|NotImplemented|Assertion|Type)Error:) "
+                r".{0,40}(?:--[a-z]|VLLM_|`[a-z]+_\w+`)",
+            ),
             proof(
                 "error: unrecognized arguments",
                 "error: argument ",
@@ -156,6 +170,9 @@ ENTRIES = (
             "模型的注意力头或权重块无法在各 GPU 间均分。",
         ),
         signs=(
+            symptom(
+                "divisible by", line=r"Error.{0,200}divisible by.{0,30}(?:tensor.parallel|[te]p.size|world.size|TP\b)"
+            ),
             proof(
                 "must be divisible by tensor parallel size",
                 "not aligned with the quantized weight shape",
@@ -209,6 +226,11 @@ ENTRIES = (
                     "DistBackendError",
                     "gloo * Connection closed by peer",
                     "gloo * Timed out",
+                    "gloo * Connection reset",
+                    "Connect timeout * gloo",
+                    "NCCL WARN * Connection refused",
+                    "NCCL communicator was aborted",
+                    "Every node should have a unique IP address",
                     "gloo * Connection refused",
                     "Cuda error * custom_all_reduce",
                 ),

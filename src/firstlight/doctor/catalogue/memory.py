@@ -83,7 +83,9 @@ ENTRIES = (
                 "not enough GPU memory",
                 "Cuda error * 'out of memory'",
             ),
-            symptom("CUBLAS_STATUS_ALLOC_FAILED", "Failed to CUDA calloc"),
+            symptom(
+                "CUBLAS_STATUS_ALLOC_FAILED", "cudaMalloc failed", "Error 2: out of memory", "Failed to CUDA calloc"
+            ),
         ),
         captures=(r"Tried to allocate (?P<wanted>[\d.]+ \w+)", r"with (?P<sequences>\d+) dummy requests"),
         explains=(Cause.NCCL_COMMUNICATION,),
@@ -146,6 +148,7 @@ ENTRIES = (
         Cause.HOST_OUT_OF_MEMORY,
         Text("The host, or the container's limit, ran out of RAM.", "主机内存（或容器的内存上限）不足。"),
         signs=(
+            proof("Too large swap space", "Not enough host memory available"),
             proof(
                 "unable to mmap * Cannot allocate memory",
                 "[Errno 12] Cannot allocate memory",
@@ -166,7 +169,7 @@ ENTRIES = (
                 unless=r"OOMKilled\W{1,4}false|oom_kill\w* 0",
             ),
             symptom("std::bad_alloc", "MemoryError", "_ArrayMemoryError", unless="OutOfMemoryError"),
-            symptom("Killed", line=r"^Killed$|^Killed +\w|\d+ +Killed\b"),
+            Sign(("Killed",), Weight.SYMPTOM, line=r"^Killed(?:$|  )|\d +Killed\b", secondary=True),
             symptom("Failed core proc", line=r": -9[,}]"),
             Sign(
                 (

@@ -2,6 +2,7 @@
 
 from firstlight.doctor.finding import Report, Text
 from firstlight.doctor.logs.observing import Observer
+from firstlight.doctor.logs.phrases import shape_of
 from firstlight.doctor.logs.prescribing import prescribe
 from firstlight.doctor.logs.reading import SIZE_LIMIT, Read, read_lines
 from firstlight.doctor.logs.reasoning import Verdict, judge
@@ -20,9 +21,15 @@ def diagnose(read: Read, limit: int = SIZE_LIMIT) -> Report:
     """`read` is a binary stream's method. A cause that repeats, as in a restart loop, is reported once."""
     observer = Observer()
     verdicts: dict[Cause, Verdict] = {}
+    explained: set[bytes] = set()  # shapes of exceptions that came with a known cause
     for attempt in observer.attempts(restore_breaks(read_lines(read, limit))):
         latest = judge(attempt)
         for verdict in latest:
+            if verdict.root.cause is not Cause.UNKNOWN:
+                if len(explained) < 100:
+                    explained.update(shape_of(sighting.line.body) for sighting in attempt.unexplained)
+            elif shape_of(verdict.root.line.body) in explained:
+                continue
             known = verdicts.get(verdict.root.cause)
             if known is None or (verdict.independent and not known.independent):
                 verdicts[verdict.root.cause] = verdict

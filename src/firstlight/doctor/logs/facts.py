@@ -9,20 +9,20 @@ from firstlight.hardware.gpu_catalogue import find_gpu_model
 _VERSION = r"v?(\d{1,2}\.\d{1,3}(?:\.\d+)?(?:\.?(?:post|rc|dev)\d+)?(?:\+\w{1,20})?)"
 _IS = r"(?: version|版本)? *(?:==|[:：=])? *"
 _GPU = (
-    r"(?<![\w/.-])(RTX ?PRO ?6000|RTX ?6000 Ada|RTX ?A6000|RTX ?[2-5]0[5-9]0|Thor|Orin|GB10|G?[BH][23]00|[AH][18]00|V100"
-    r"|H20|A10G?|A[34]0|L40S?|L20|L4|T4)(?![a-zA-Z\d])"
+    r"(?<![\w/.-])(RTX ?PRO ?6000|RTX ?6000 Ada|RTX ?A6000|RTX ?[2-5]0[5-9]0|Thor|Orin|GB10|G?[BH][23]00|[AH][18]00"
+    r"|V100|H20|A10G?|A[34]0|L40S?|L20|L4|T4)(?![a-zA-Z\d])"
 )
 HARDWARE = ("gpu", "capability", "driver")
 SETTINGS = ("model", "dtype", "quantization", "max_model_len", "tensor_parallel_size", "gpu_memory_utilization", "port")
 _RTX_SERIES = {"20": "7.5", "30": "8.6", "40": "8.9", "50": "12.0"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     """Where a fact is stated. What a program printed (`sure`) overrides what a person wrote."""
 
     key: str
-    cues: str  # one of these phrases, between bars, is in the line
+    cues: str  # between bars: words that make a line worth searching
     pattern: re.Pattern[str]
     sure: bool
 
@@ -33,31 +33,31 @@ def _source(key: str, cues: str, pattern: str, sure: bool = False) -> Source:
 
 def _setting(key: str, names: str, value: str) -> Source:
     pattern = rf"""(?<![\w-])(?:{names})["']? ?[:=] ?["']?(?:torch\.)?(?!None|null|auto)({value})"""
-    return _source(key, "|".join(f"{name}{mark}" for name in names.split("|") for mark in "='\""), pattern)
+    return _source(key, names, pattern)
 
 
 SOURCES = (
     _source("vllm", "API server version|LLM engine (v", rf"(?:server version |engine \(){_VERSION}", sure=True),
-    _source("vllm", "vllm 0|vllm0|vllm v|vllm=|vllm:|vllm版本|vllm-openai:", rf"vllm(?:-openai)?{_IS}{_VERSION}"),
-    _source("sglang", "sglang 0|sglang v|sglang=|sglang:", rf"sglang{_IS}{_VERSION}"),
-    _source(
-        "torch", "pytorch|torch 2|torch=|torch:", rf"\b(?:py)?torch{_IS}{_VERSION}(?! doc)|(?<=[^ -~])pytorch{_VERSION}"
-    ),
-    _source("triton", "triton 3|triton=|triton:", rf"\btriton{_IS}{_VERSION}"),
-    _source("transformers", "transformers 4|transformers 5|transformers=", rf"(?<!-)\btransformers{_IS}{_VERSION}"),
+    _source("vllm", "vllm", rf"vllm(?:-openai)?{_IS}{_VERSION}"),
+    _source("sglang", "sglang", rf"sglang{_IS}{_VERSION}"),
+    _source("torch", "pytorch|torch", rf"\b(?:py)?torch{_IS}{_VERSION}(?! doc)|(?<=[^ -~])pytorch{_VERSION}"),
+    _source("triton", "triton", rf"\btriton{_IS}{_VERSION}"),
+    _source("transformers", "transformers", rf"(?<!-)\btransformers{_IS}{_VERSION}"),
     _source("cuda", "used to build PyTorch", r"CUDA used to build PyTorch *: *(\d+\.\d)", sure=True),
-    _source("cuda", "cuda 1|cuda1|cuda:", r"(?<![a-z+/_-])cuda:? ?(1[1-3]\.\d)\b"),
+    _source("cuda", "cuda", r"(?<![a-z+/_-])cuda:? ?(1[1-3]\.\d)\b"),
     _source("cuda", "cu1", r"(?<![a-z/])cu(1[1-3]\d)\b"),
     _source("driver", "driver version|libcuda.so.", r"(?:driver version *: *|libcuda\.so\.)(\d{3}\.\d+(?:\.\d+)?)"),
     _source("gpu", "rtx|thor|orin|nvidia|tesla|gb10|h100|h200|h800|h20|a100|a800|a10|v100|b200|b300|l40|t4", _GPU),
     _source(
         "capability",
         "capability",
-        r"(?:with CUDA|of cuda|of compute|has compute|current|device|- compute) capability:? (?:\(CC\) |sm_)?(\d+\.?\d)",
+        r"(?:with CUDA|of cuda|of compute|has compute|current|device|- compute) capability:? "
+        r"(?:\(CC\) |sm_)?(\d+\.?\d)",
         sure=True,
     ),
     _source("capability", "gpu-name", r"(?:gpu-name[= ]|Value ')sm_(\d{2,3})", sure=True),
     _source("libcuda_directory", "'-lcuda'", r"'-L(/(?:usr/)?lib(?:64|/\w+-linux-gnu|/wsl/lib)?)'"),
+    _source("platform", "detected platform", r"Automatically detected platform (\w{1,20})"),
     _setting("model", "model|model_path", r"[\w/~.-]{2,200}(?=[\"'])"),
     _setting("dtype", "dtype", r"b?float\d\d|half"),
     _setting("quantization", "quantization", r"[\w-]{2,30}"),

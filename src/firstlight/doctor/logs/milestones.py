@@ -7,6 +7,7 @@ from enum import Enum, auto
 class Milestone(Enum):
     COMMAND = auto()
     START = auto()
+    LOADED = auto()  # the engine is up; a server may still fail
     READY = auto()
     TRACEBACK = auto()
     CHAIN = auto()
@@ -22,10 +23,10 @@ MILESTONES = {
         "LLM engine (v",
         "server_args=ServerArgs",
     ),
+    Milestone.LOADED: ("init engine (profile, create kv cache",),
     Milestone.READY: (
         "Application startup complete",
         "fired up and ready to roll",
-        "init engine (profile, create kv cache",
         "Uvicorn running on",
         "Avg prompt throughput",
     ),
@@ -33,11 +34,20 @@ MILESTONES = {
     Milestone.CHAIN: ("During handling of the above exception", "The above exception was the direct cause"),
     Milestone.CLOSED: ("Engine core initialization failed", "Engine process failed to start"),
     Milestone.FAILED: (
-        "EngineCore failed to start",
+        "failed to start",
+        "Failed to load model",
+        "Got fatal signal",
+        "Assertion ` * failed",
+        "Aborted (",
+        "nvcc fatal",
+        "ptxas fatal",
+        "fatal error: ",
+        "CUDA error",
+        "ninja: build stopped",
+        "Capture cuda graph failed",
         "EngineCore encountered a fatal error",
         "EngineDeadError",
         "AsyncEngineDeadError",
-        "WorkerProc failed to start",
         "WorkerProc initialization failed",
         "hit an exception",
         "Error executing method",
@@ -65,8 +75,10 @@ MILESTONES = {
 }
 # The program noticed something and went on.
 HANDLED = re.compile(
-    r"\b(?:User|Runtime|Future)?Warning: |\bWARNING\b|\[W\d* |\bW\d{4} |NCCL INFO|[Rr]etrying|[Ff]alling back|Ignore import"
-    r"|Exception ignored|is not available because|Exception happens when checking|Failed to import from|Skipping import"
+    r"\b(?:User|Runtime|Future)?Warning: |\bWARNING\b|\[W\d* |\bW\d{4} |NCCL INFO|[Rr]etrying"
+    r"|[Ff]alling back|Ignore import|Error retrieving safetensors|Failed to import Triton kernels|Cannot use FA version"
+    r"|Exception ignored|is not available because|Exception happens when checking|Failed to import from"
+    r"|Skipping import|^warning: |passed over"
 )
 # A person's words before an error text.
 PROSE = re.compile(

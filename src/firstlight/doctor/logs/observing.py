@@ -3,10 +3,10 @@
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 
 from firstlight.doctor.catalogue import ENTRIES
 from firstlight.doctor.catalogue.entry import Sign
+from firstlight.doctor.logs.attempt import Attempt, Sighting
 from firstlight.doctor.logs.command import CONTINUATION, LAUNCH
 from firstlight.doctor.logs.facts import SOURCES, Facts, Source
 from firstlight.doctor.logs.milestones import HANDLED, MILESTONES, PROSE, Milestone
@@ -20,8 +20,12 @@ Cue = Milestone | Source | tuple[Cause, Sign]
 HISTORY = 600  # lines kept to rebuild a traceback, with the other workers' in between
 REPEATS = 100  # after which lines of one shape can add nothing
 PER_KIND = 12  # sightings of one kind kept in an attempt
+NEAR = 2000  # characters around a phrase in which its conditions are sought
 SHAPES = 200_000
 _OWN_ERROR = re.compile(r"error\[([a-z\d-]+)\]: ")
+_ALARM = re.compile(rb"e(?:rror|xception)|failed|timeout|notfound|outofres")
+_SOURCES: frozenset[Cue] = frozenset(SOURCES)
+_TURNS: frozenset[Cue] = frozenset((Milestone.START, Milestone.LOADED, Milestone.READY))  # these always count
 _CAUSES = {cause.value: cause for cause in Cause}
 _SIGNS: list[tuple[str, Cue]] = [
     (phrase, (entry.cause, sign)) for entry in ENTRIES.values() for sign in entry.signs for phrase in sign.phrases
@@ -35,39 +39,6 @@ _INDEX = PhraseIndex[Cue](
 )
 
 
-@dataclass
-class Sighting:
-    """A line that bears on a failure."""
-
-    number: int
-    line: Line
-    stack: tuple[Numbered, ...] = ()
-    cause: Cause = Cause.UNKNOWN
-    sign: Sign | None = None
-    phrase: str = ""
-    handled: bool = False  # only a warning: the program carried on
-    quoted: bool = False  # in a person's sentence
-    chained: bool = False  # raised while another exception was being handled
-    serving: bool = False  # after the server was ready
-    own_fixes: list[str] | None = None  # of firstlight's own error
-
-
-@dataclass
-class Attempt:
-    facts: Facts
-    begun: bool = False  # the log shows its start
-    ready: int = 0  # the line that says so
-    sightings: list[Sighting] = field(default_factory=list)
-    unexplained: list[Sighting] = field(default_factory=list)  # exceptions that the catalogue does not know
-    aftermath: list[Sighting] = field(default_factory=list)  # lines that say only that it failed
-    broken: Sighting | None = None  # where a traceback began
-    closed: bool = False
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.aftermath or self.unexplained) or any(not (s.handled or s.quoted) for s in self.sightings)
-
-
 class Observer:
     def __init__(self) -> None:
         self.secrets: set[str] = set()
@@ -75,6 +46,7 @@ class Observer:
         self._finished: list[Attempt] = []
         self._history: deque[Numbered] = deque(maxlen=HISTORY)
         self._kept: Counter[tuple[object, bool]] = Counter()
+        self._order = 0
         self._in_command = False
         self._chained = False
         self._own: Sighting | None = None
@@ -92,15 +64,23 @@ class Observer:
                 if len(remaining) > SHAPES:
                     remaining.clear()
                 cues = _INDEX.candidates(shape)
-                wanted = cues or b"error" in shape or b"exception" in shape or b"failed" in shape
-                endless = any(cue in (Milestone.START, Milestone.READY) for _, cue in cues)
-                remaining[key] = (looks - (not endless)) if wanted else 0
-                if wanted:
+                if not _SOURCES.issuperset(cue for _, cue in cues) or _ALARM.search(shape):
+                    remaining[key] = looks - _TURNS.isdisjoint(cue for _, cue in cues)
                     self._look(number, text, cues)
                     yield from self._finished
                     self._finished.clear()
+                else:
+                    remaining[key] = looks - 1 if cues else 0
+                    self._read_facts(text, cues)
             self._history.append(numbered)
+        self._note_cut_traceback()
         yield self._attempt
+
+    def _note_cut_traceback(self) -> None:
+        """Frames alone, pasted without their first line or their exception, still show a failure."""
+        lines = (Sighting(number, parse(text)) for number, text in self._history)
+        frames = (sighting for sighting in lines if sighting.line.is_frame and not _handled(sighting.line))
+        self._attempt.broken = self._attempt.broken or next(frames, None)
 
     def _next_attempt(self, facts: Facts) -> None:
         self._finished.append(self._attempt)
@@ -129,15 +109,20 @@ class Observer:
                     joined = Line(line.process, first.line.level, first.line.body + gap + line.body, False)
                     self._match_signs(first.number, joined, _sign_cues(joined.body))
 
+    def _read_facts(self, text: str, cues: list[tuple[str, Cue]]) -> None:
+        for _, cue in cues:
+            if isinstance(cue, Source) and 'File "' not in text:
+                self._attempt.facts.read(cue, text)
+
     def _look(self, number: int, text: str, candidates: list[tuple[str, Cue]]) -> None:
         line, cues = parse(text), _present(text, candidates)
         if line.is_frame:
             return
+        self._order += 1
         milestones = {cue for _, cue in cues if isinstance(cue, Milestone)}
         if milestones:
             self._pass(milestones, number, line)
-        for source in {cue for _, cue in cues if isinstance(cue, Source)}:
-            self._attempt.facts.read(source, line.body)
+        self._read_facts(text, candidates)
         own = _OWN_ERROR.search(line.body) if "error[" in text else None
         if own and own[1] in _CAUSES and not is_echoed_source(line, self._history):
             self._note_own(number, line, own)
@@ -155,14 +140,16 @@ class Observer:
         if launch and (line.level or "usage:" in line.body or "error:" in line.body or line.body.endswith("`.")):
             launch = None
         if launch or Milestone.START in milestones:
-            if self._attempt.failed or self._attempt.ready:
+            if self._attempt.ended or (launch and self._attempt.failed):
                 self._next_attempt(Facts(self._attempt.facts))
             self._attempt.begun = True
         if launch:
             self._attempt.facts.command_text = mask(line.body[launch.start() :][:4000], self.secrets)
             self._in_command = True
-        if Milestone.READY in milestones and not self._attempt.closed and not is_echoed_source(line, self._history):
-            self._attempt.ready = number
+        came_up = milestones & {Milestone.LOADED, Milestone.READY}
+        if came_up and not self._attempt.closed and not is_echoed_source(line, self._history):
+            self._attempt.ready = self._order
+            self._attempt.serving |= Milestone.READY in milestones
         if Milestone.TRACEBACK in milestones and not _handled(line):
             self._attempt.broken = self._attempt.broken or Sighting(number, line)
         self._chained |= Milestone.CHAIN in milestones
@@ -173,7 +160,7 @@ class Observer:
         message, *fixes = mask(line.body[own.start() :][:4000], self.secrets).split(" fix: ")
         line = Line(line.process, "", message.strip(), False)
         self._own = Sighting(number, line, cause=_CAUSES[own[1]], own_fixes=[fix.strip() for fix in fixes])
-        self._attempt.sightings.append(self._own)
+        self._keep(self._attempt.sightings, self._own, "own")
 
     def _match_signs(self, number: int, line: Line, cues: list[tuple[str, Cue]]) -> bool:
         signs = [(phrase, *cue) for phrase, cue in cues if isinstance(cue, tuple)]
@@ -183,11 +170,13 @@ class Observer:
         if all(self._kept[sign, handled] >= PER_KIND for _, _, sign in signs):
             return True
         stack = stack_of(line, self._history)
-        fitting = [found for found in signs if found[2].fits(line.body, [text for _, text in stack])]
+        at = max(line.body.lower().find(signs[0][0].partition(" * ")[0]), 0)
+        near = line.body[max(at - NEAR, 0) : at + NEAR]
+        fitting = [found for found in signs if found[2].fits(near, [text for _, text in stack])]
         if not fitting:
             return False
         phrase, cause, sign = max(fitting, key=lambda found: (found[2].weight, found[2].conditions, len(found[0])))
-        before = line.body[: line.body.lower().find(phrase.partition(" * ")[0])][-300:]
+        before = line.body[max(at - 300, 0) : at]
         quoted = not (line.raised or line.level or line.process) and bool(PROSE.search(before))
         if self._attempt.closed and line.raised and not self._chained:
             self._next_attempt(self._attempt.facts)
@@ -197,7 +186,7 @@ class Observer:
         return True
 
     def _keep(self, kept: list[Sighting], sighting: Sighting, kind: object) -> Sighting | None:
-        sighting.serving = bool(self._attempt.ready)
+        sighting.serving, sighting.order = self._attempt.serving, self._order
         self._kept[kind, sighting.handled] += 1
         if self._kept[kind, sighting.handled] > PER_KIND:
             return None

@@ -39,7 +39,7 @@ class PhraseIndex(Generic[T]):
     def candidates(self, shape: bytes) -> list[tuple[str, T]]:
         """The phrases that a line of this shape may contain."""
         found = []
-        for key in sorted(self._words.intersection(shape.split())):
+        for key in sorted(self._words.intersection(shape.split())):  # sorted, so that ties break the same way
             for words, phrase, value in self._by_word[key]:
                 for word in words:
                     if word not in shape:

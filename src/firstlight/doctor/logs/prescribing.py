@@ -7,8 +7,8 @@ from firstlight.doctor.catalogue import ENTRIES
 from firstlight.doctor.catalogue.entry import Fix
 from firstlight.doctor.catalogue.values import Values, derive
 from firstlight.doctor.finding import Evidence, Finding, Text
+from firstlight.doctor.logs.attempt import Sighting
 from firstlight.doctor.logs.command import SGLANG_FLAGS, Command
-from firstlight.doctor.logs.observing import Sighting
 from firstlight.doctor.logs.reasoning import Verdict
 
 Hide = Callable[[str], str]

@@ -22,7 +22,7 @@ _TERMINAL_CODES = [
 ]
 _BARE_COLOUR = re.compile(r"\[\d\d?(?:;\d{1,3}){0,4}m")
 _ESCAPED_BREAK = re.compile(r"\\(?:r\\)?n(?![a-z])|\\n(?=\w{1,30}\.\w)")
-_ESCAPED_MARK = re.compile(r"""\\+(?=[-_*\[\]()<>#`"'.|~!+={}])""")
+_ESCAPED_MARK = re.compile(r"""\\{1,7}(?=[-_*\[\]()<>#`"'.|~!+={}])""")
 _JSON_CHARACTER = re.compile(r"\\u(00[2-7][0-9a-f]|201[34])")
 _ENTITY = re.compile(r"&(?:quot|amp|lt|gt|nbsp|apos|#3[49]|#x27);")
 _LOOKALIKES = {"“": '"', "”": '"', "‘": "'", "’": "'", "\xa0": " ", "\u202f": " ", "\u3000": " ", "\t": " "}

@@ -13,25 +13,28 @@ _LEVEL = r"(?:DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL)"
 _PROCESS = r"\([\w .:-]{1,60} pid=\d+[^()]{0,40}\)"
 _EXCEPTION = r"(?:\w{1,40}\.){0,6}(?:[A-Z_]\w{0,60})?(?:Error|Exception|[a-z]Failed|Timeout|NotFound|OutOfResources)"
 _FRAME = r'File "[^"]{0,300}", line \d+'
-_TOOL_ERROR = r"usage: |/usr/bin/ld: |[\w./:-]{1,80}: fatal error: "
+_TOOL_ERROR = r"usage: |vllm: error: |/usr/bin/ld: |[\w./:-]{1,80}: fatal error: "
 _PREFIXES = (
     rf"(?P<process>{_PROCESS}|\[rank\d+\]:?|[\w.-]{{1,60}} +\|(?= ))",
     rf"\[?(?P<level>{_LEVEL})\b(?::[\w.]{{1,60}}:|\]|:)?(?: +\d\d-\d\d [\d:.,]+)?",
     r"\[?(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?(?P<rank>(?: [A-Z]{2,8}\d+)*)\]?:?",
     r"(?:\S{2,4} [ \d]\d [\d:.]{8,15} )?[\w.-]{1,60} [\w.@-]{1,60}\[\d+\]:",  # journald
     r"\[?[\w./-]{1,80}\.py:\d+\]",
-    r'\{"log": ?"|std(?:out|err) [FP](?= )|\[(?:pod/[^\]]{1,150}|[\w-]{1,30})\](?= )|#\d+ [\d.]+(?= )|[>|+-](?= )|\d+:(?= )',
+    r'\{"log": ?"|std(?:out|err) [FP](?= )|\[(?:pod/[^\]]{1,150}|[\w-]{1,30})\](?= )',
+    r'#\d+ [\d.]+(?= )|[>|+-](?= )|\d+:(?= )|\d{13},"?',
 )
 _PREFIX = re.compile(rf"(?: *(?:{'|'.join(_PREFIXES)})){{0,10}} ?")
 _RAISED = re.compile(rf"(?:E +)?{_EXCEPTION}(?:\(\w+\))?(?::|$)")
-_IS_FRAME = re.compile(rf'{_FRAME}|File [^" ]{{1,300}}:\d+|Cell In ?\[|\S{{1,300}}\.py in \S|\S{{1,300}}\.py:\d+ in ')
+_IS_FRAME = re.compile(
+    rf'{_FRAME}|File [^" ]{{1,300}}:\d+|Cell In ?\[|\S{{1,300}}\.py(?:", line \d+,|:\d+|\]\S*)? in \S'
+)
 _SOURCE = re.compile(
     r"""(?:(?:-*> *|│ *❱? *)?\d+[ │]+)?(?:(?:raise|assert|return|if|elif|except|def|with) [\w("']|\# """
-    r"""|f?["'](?![\w.-]+["']:)|[\w.]+\(f?["']|[\w.]+ \+?= )|-+> *\d+ |│ *❱? *\d+ """
+    r"""|f?["'](?![\w.-]+["']:)|(?!\w{0,60}Error\()[\w.]+\(f?["']|[\w.]+ \+?= )|-+> *\d+ |│ *❱? *\d+ """
 )
 _RUN_TOGETHER = re.compile(
     rf' File "[^"]*", line \d+, in \S* *\S| {_LEVEL} .{{20,4000}}? {_LEVEL} |Traceback \(m.{{22}} *\S'
-    rf"|^ {_LEVEL} .* (?:{_TOOL_ERROR})|\. ERROR "
+    rf"|^ {_LEVEL} .* (?:{_TOOL_ERROR})|[a-z.] ERROR "
 )
 _LOST_BREAK = re.compile(
     rf" (?={_PROCESS}|\[rank\d+\]|{_LEVEL}:? |{_FRAME}|Traceback \(most|During handling of|The above exception was"
