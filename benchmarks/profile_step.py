@@ -31,7 +31,7 @@ def label(op: ops.Op) -> str:
 
 def profile(started: Started, case: str, seconds: float, draw: Draw, brief: bool) -> None:
     sequences, new, cached = map(int, re.split("[x@]", case))
-    runner, program = started.engine.workers.runner, started.plan.model.program
+    runner, program = started.engines[0].workers.runner, started.plan.model.program
     builder, filler, blocks = BatchBuilder(), BatchBuilder(), blocks_for(cached + new)
     random = np.random.default_rng(0)
     for sequence in range(sequences):

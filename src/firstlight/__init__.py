@@ -11,6 +11,7 @@ from firstlight.version import __version__
 
 if TYPE_CHECKING:
     from firstlight.config.sampling import SamplingParams
+    from firstlight.config.structure import StructuredOutputsParams
     from firstlight.errors import EngineError, FirstlightError, RequestError, StartError
     from firstlight.offline.llm import LLM
     from firstlight.offline.outputs import CompletionOutput, Logprob, RequestOutput
@@ -25,9 +26,11 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StartError",
+    "StructuredOutputsParams",
     "__version__",
 ]
 _HOMES = {
+    "StructuredOutputsParams": "config.structure",
     "LLM": "offline.llm",
     "SamplingParams": "config.sampling",
     **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "offline.outputs"),

@@ -54,7 +54,7 @@ class Subject:
 
 @contextlib.contextmanager
 def _own_server(settings: Settings) -> Iterator[Subject]:
-    started = start(dataclasses.replace(settings, api_key=()))
+    started = start(dataclasses.replace(settings, api_key=(), ssl_certfile=None, ssl_keyfile=None))
     plan = started.plan
     with listen("127.0.0.1", 0) as listener, serving_in_background(started, listener):
         program = plan.model.program if plan.devices.target.device == "cpu" else None

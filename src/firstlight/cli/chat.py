@@ -7,22 +7,22 @@ import sys
 from firstlight.config.command_line import parse_command_line
 from firstlight.config.sampling import SamplingParams
 from firstlight.engine.start import Started, start
-from firstlight.errors import EngineError, RequestError
+from firstlight.errors import RequestError
 
 GREETING = "Type a message. /system TEXT sets the system prompt, /clear starts again, and Ctrl-D leaves."
 
 
 def _answer(started: Started, messages: list[dict[str, str]]) -> str:
     """Print the reply as it comes. Ctrl-C ends it early."""
-    intake, engine = started.intake, started.engine
+    intake, engine = started.intake, started.engines[0]
     params = dataclasses.replace(SamplingParams(max_tokens=None), **intake.defaults)
     request, reply = intake.request("chat", intake.chat_prompt(messages), params, stream=True), ""
     engine.add(request)
     with contextlib.suppress(KeyboardInterrupt):
         while engine.busy:
             for delta in engine.step():
-                if delta.finish_reason == "error":
-                    raise EngineError(str(delta.stop_reason))
+                if delta.error:
+                    raise delta.error
                 reply += delta.text
                 print(
                     delta.text + ("\n[cut at the length limit]" * (delta.finish_reason == "length")), end="", flush=True

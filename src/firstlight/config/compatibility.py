@@ -70,9 +70,8 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
     (
         "harmless",
         "It adjusts logs, metrics or pages that firstlight does not have.",
-        """enable-log-requests!
-        logging-config log-config-file max-log-len log-error-stack! enable-log-outputs! enable-log-deltas!
-        disable-uvicorn-access-log! disable-access-log-for-endpoints aggregate-engine-logging! profiler-config
+        """logging-config log-config-file max-log-len log-error-stack! enable-log-outputs! enable-log-deltas!
+        disable-access-log-for-endpoints aggregate-engine-logging! profiler-config
         show-hidden-metrics-for-version collect-detailed-traces+ kv-cache-metrics! kv-cache-metrics-sample
         custom-histogram-buckets cudagraph-metrics! enable-layerwise-nvtx-tracing! enable-mfu-metrics!
         enable-logging-iteration-details! jit-monitor-mode jit-monitor-verbose! ray-workers-use-nsight!
@@ -136,8 +135,7 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
     (
         "refused",
         "firstlight has no such route or server option.",
-        """grpc! tokens-only! enable-scale-out! enable-tokenizer-info-endpoint! enable-ssl-refresh!
-        max-num-queued-tokens""",
+        "grpc! tokens-only! enable-scale-out! enable-tokenizer-info-endpoint! enable-ssl-refresh!",
     ),
     (
         "refused",
@@ -151,13 +149,8 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
     (
         "refused",
         "firstlight does not have this feature.",
-        """kv-cache-dtype=auto distributed-executor-backend data-parallel-size=1
-        distributed-timeout-seconds enable-auto-tool-choice! tool-call-parser reasoning-parser
-        exclude-tools-when-tool-choice-none! return-tokens-as-token-ids! enable-force-include-usage! uds
-        allow-credentials! allowed-origins allowed-methods allowed-headers ssl-keyfile ssl-certfile ssl-ca-certs
-        ssl-cert-reqs ssl-ciphers otlp-traces-endpoint max-num-queued-reqs shutdown-timeout
-        disable-log-stats! allowed-local-media-path allowed-media-domains+ limit-mm-per-prompt mm-processor-kwargs
-        language-model-only!""",
+        """kv-cache-dtype=auto distributed-executor-backend data-parallel-size=1 distributed-timeout-seconds
+        allowed-local-media-path allowed-media-domains+ limit-mm-per-prompt mm-processor-kwargs language-model-only!""",
     ),
 ]
 

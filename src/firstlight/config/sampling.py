@@ -2,10 +2,11 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from firstlight.config.structure import StructuredOutputsParams
 from firstlight.errors import RequestError
 
 GREEDY_BELOW = 1e-5
@@ -47,10 +48,15 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: InitVar[StructuredOutputsParams | None] = None  # the older name of structured_outputs
     detokenize: bool = True
     skip_special_tokens: bool = True
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, guided_decoding: StructuredOutputsParams | None) -> None:
+        self.structured_outputs = self.structured_outputs or guided_decoding
+        if not isinstance(self.structured_outputs, (StructuredOutputsParams, type(None))):
+            raise RequestError("structured_outputs must be a StructuredOutputsParams.", "structured_outputs")
         self._within("n", 1, whole=True)
         self._within("temperature", 0, 1e30)
         self._within("top_p", 0, 1, above=True)

@@ -18,6 +18,8 @@ def option(default: Any, parse: Parser, about: str, *, secret: bool = False) -> 
 DTYPES = choice(
     "auto", "bfloat16", "float16", "float32", half="float16", float="float32", bf16="bfloat16", fp16="float16"
 )
+TOOL_PARSERS = choice("hermes", "llama3_json", llama4_json="llama3_json", qwen25="hermes", qwen="hermes")
+REASONING_PARSERS = choice("qwen3", "none", deepseek_r1="qwen3")
 LOG_LEVELS = choice("debug", "info", "warning", "error", "critical", trace="debug", warn="warning")
 
 
@@ -68,6 +70,10 @@ class Settings:
     max_logprobs: int = option(20, whole(-1), "The most alternatives that a request may ask for; -1 for no limit.")
     chat_template: str | None = option(None, text, "A chat template, or its file, to use instead of the model's.")
     default_chat_template_kwargs: dict[str, Any] = option({}, json_object, "Template variables for every request.")
+    tool_call_parser: str | None = option(None, TOOL_PARSERS, "hermes or llama3_json; by default from the template.")
+    enable_auto_tool_choice: bool = option(True, boolean, "Let the model decide when to call a tool.")
+    exclude_tools_when_tool_choice_none: bool = option(False, boolean, "Hide tools that may not be called.")
+    reasoning_parser: str | None = option(None, REASONING_PARSERS, "qwen3 or none; by default from the template.")
 
     # The server
     host: str = option("127.0.0.1", text, "The address to listen on.")
@@ -75,6 +81,27 @@ class Settings:
     api_key: tuple[str, ...] = option((), texts, "Keys, one of which each request must bring.", secret=True)
     served_model_name: tuple[str, ...] = option((), texts, "The model's names in the API.")
     root_path: str = option("", str, "The path prefix under which a proxy serves the API.")
+    uds: str | None = option(None, text, "Listen on this Unix socket instead of a port.")
+    ssl_certfile: str | None = option(None, text, "Serve HTTPS with this certificate.")
+    ssl_keyfile: str | None = option(None, text, "The certificate's key.")
+    ssl_ca_certs: str | None = option(None, text, "The authorities that vouch for clients.")
+    ssl_cert_reqs: int = option(0, whole(0, 2), "Client certificates: 0 unused, 1 optional, 2 required.")
+    ssl_ciphers: str | None = option(None, text, "An OpenSSL cipher list.")
+    allowed_origins: tuple[str, ...] = option((), texts, "The origins that browsers may call from (CORS).")
+    allowed_methods: tuple[str, ...] = option(("*",), texts, "The methods that those origins may use; all by default.")
+    allowed_headers: tuple[str, ...] = option(("*",), texts, "The headers that they may send; all by default.")
+    allow_credentials: bool = option(False, boolean, "Let them send cookies.")
+    max_num_queued_reqs: int = option(4096, whole(), "Open sequences beyond which requests get 429.")
+    max_num_queued_tokens: int = option(16_000_000, quantity, "Open prompt tokens beyond which requests get 429.")
+    shutdown_timeout: float = option(20, values.seconds, "Seconds for open requests to finish after SIGTERM.")
+    return_tokens_as_token_ids: bool = option(False, boolean, "Name tokens in logprobs as token_id:N by default.")
+    enable_force_include_usage: bool = option(False, boolean, "Put usage on every chunk of every stream.")
+
+    # Logs
+    enable_log_requests: bool = option(False, boolean, "Log each request, with its prompt.")
+    disable_log_stats: bool = option(False, boolean, "Print no statistics line.")
+    disable_uvicorn_access_log: bool = option(False, boolean, "Log no line for each request, at any level.")
+    otlp_traces_endpoint: str | None = option(None, text, "Send OpenTelemetry traces here; needs the otel extra.")
     uvicorn_log_level: str = option("warning", LOG_LEVELS, "The HTTP server's log level; info logs each request.")
     log_level: str = option("info", LOG_LEVELS, "firstlight's own log level.")
     debug: bool = option(False, boolean, "Print tracebacks.")

@@ -8,16 +8,17 @@ from firstlight.engine.drafts import PromptLookup
 from firstlight.engine.request import Delta, Request, Scored
 from firstlight.engine.stats import Timeline
 from firstlight.engine.text_kit import TextKit
+from firstlight.errors import EngineError, RequestError
 from firstlight.kernels.batch import NO_TOKEN, Samples
+from firstlight.kernels.floats import Array
 from firstlight.runner.batching import Draw
 from firstlight.runner.logit_rules import LogitRules
 from firstlight.scheduler.sequence import Chunk, Sequence
+from firstlight.text.constraint import Constraint
 from firstlight.text.stream import TextStream
 
-NO_TOKEN_MESSAGE = (
-    "No token could be chosen: either the request's constraints rule out every token, or the model produced "
-    "numbers that are not finite (damaged weights, or an overflow in float16)."
-)
+OVERCONSTRAINED = "No token is allowed next: the grammar, allowed_token_ids, bad_words and min_tokens rule out all."
+NOT_FINITE = "The model produced numbers that are not finite: its weights are damaged, or float16 overflowed."
 
 
 def _scored(samples: Samples, row: int, count: int) -> Scored:
@@ -39,10 +40,12 @@ class Generation:
         )
         self.finish_reason: str | None = None
         self.timeline = Timeline(request.arrived)
-        self._lookup = PromptLookup(speculation) if speculation else None
+        self._lookup = PromptLookup(speculation) if speculation and not request.rules else None
+        self._constraint = Constraint(request.rules, text.tokenizer, text.vocabulary) if request.rules else None
+        self._error: Exception | None = None
         self._params, self._tokenizer = params, text.tokenizer
         self._seed = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little")
-        self._end_tokens = [] if params.ignore_eos else text.end_tokens
+        self._end_tokens = [] if params.ignore_eos and not (request.rules and request.rules.answer) else text.end_tokens
         self._stop_tokens = {*self._end_tokens, *(params.stop_token_ids or ())}
         self._rules: LogitRules | None = None
         if LogitRules.apply_to(params):
@@ -70,7 +73,9 @@ class Generation:
 
     def _draw(self, position: int, rules: LogitRules | None) -> Draw:
         """The key depends on the seed and the position alone, so batching and drafts cannot change a draw."""
-        params = self._params
+        params, grammar_mask, allowed = self._params, self._grammar_mask(), self.request.allowed
+        if self._constraint and self._constraint.must_end:
+            rules, allowed = None, None
         return Draw(
             key=(self._seed + position * 0xD1342543DE82EF95) % 2**64,
             temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,
@@ -78,9 +83,22 @@ class Generation:
             min_p=params.min_p,
             top_k=min(max(params.top_k, 0), 2**31 - 1),
             logprobs=-1 if params.logprobs is None else params.logprobs,
-            mask=self.request.allowed,
+            mask=allowed if grammar_mask is None else grammar_mask if allowed is None else grammar_mask & allowed,
+            mask_logprobs=grammar_mask is not None,
             edits=rules.edits() if rules else None,
         )
+
+    def _grammar_mask(self) -> Array | None:
+        """A failure ends this choice when its row comes back, and touches no other."""
+        try:
+            return self._constraint.mask(self._end_tokens) if self._constraint else None
+        except RequestError as error:
+            self._error = error
+            return None
+
+    def _why_no_token(self) -> Exception:
+        restricted = self._constraint or self.request.allowed is not None
+        return self._error or (RequestError(OVERCONSTRAINED) if restricted else EngineError(NOT_FINITE))
 
     def absorb(self, chunk: Chunk, samples: Samples, first_row: int) -> None:
         """Take in the results of the draws that `draws` gave for this chunk.
@@ -90,8 +108,9 @@ class Generation:
         end, before = chunk.start + len(chunk.tokens), self.generated
         for row, position in enumerate(range(end - chunk.wanted, end), first_row):
             token = int(samples.tokens[row])
-            if token == NO_TOKEN:
-                self._finish("error", NO_TOKEN_MESSAGE)
+            if token == NO_TOKEN or self._error:
+                self._delta.error = self._why_no_token()
+                self._finish("error")
             elif position + 1 < len(self.request.prompt.tokens):
                 self._delta.prompt_logprobs.append(_scored(samples, row, self._params.prompt_logprobs or 0))
                 continue
@@ -118,7 +137,11 @@ class Generation:
         if self._rules:
             self._rules.accept(token)
         ends, stop = token in self._stop_tokens, None
-        hidden = params.skip_special_tokens and token in self._tokenizer.special_ids
+        hidden = (
+            params.skip_special_tokens and token in self._tokenizer.special_ids and token not in self.request.visible
+        )
+        if self._constraint and not ends:
+            self._constraint.accept(token)
         if params.detokenize and not hidden and (not ends or params.include_stop_str_in_output):
             stop = self._text.push(self._tokenizer.piece(token), may_stop=self.generated > params.min_tokens)
         if ends:
@@ -130,7 +153,7 @@ class Generation:
 
     def _finish(self, reason: str, detail: int | str | None = None) -> None:
         self.finish_reason = self._delta.finish_reason = reason
-        self._delta.stop_reason = detail
+        self._delta.stop_reason, self._delta.timeline = detail, self.timeline
         self._text.close()
 
     def take_delta(self) -> Delta | None:

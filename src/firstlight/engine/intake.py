@@ -5,13 +5,19 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
+from firstlight.config import limits
 from firstlight.config.sampling import SamplingParams
+from firstlight.config.structure import StructuredOutputsParams
 from firstlight.engine.plan import StartPlan
 from firstlight.engine.request import Prompt, Request
 from firstlight.engine.text_kit import TextKit
 from firstlight.errors import RequestError
 from firstlight.runner.logit_rules import token_mask
+from firstlight.text.constraint import Rules
+from firstlight.text.grammar import GrammarCompiler, grammar_of
 from firstlight.text.messages import normalize
+
+SPARE_TOKENS = 4096  # so that where a text is cut cannot change the tokens that count
 
 
 class Intake:
@@ -19,22 +25,64 @@ class Intake:
         self.tokenizer, self.template, self.defaults = text.tokenizer, text.template, text.defaults
         self.context = plan.memory.context
         self.vocabulary = plan.model.spec.vocabulary
+        self.grammars = GrammarCompiler(text.tokenizer, self.vocabulary, text.end_tokens)
         self._settings = plan.settings
 
-    def prompt(self, content: str | Iterable[int], add_special_tokens: bool = True) -> Prompt:
+    def prompt(
+        self,
+        content: str | Iterable[int],
+        add_special_tokens: bool = True,
+        keep: int | None = None,
+        limited: bool = True,
+    ) -> Prompt:
+        """`keep` cuts the prompt to its last tokens; -1 keeps as many as leave room for a reply."""
+        if keep is not None and not (keep == -1 or 0 < keep <= self.context):
+            raise RequestError(
+                f"truncate_prompt_tokens must be -1, or from 1 to {self.context}.", "truncate_prompt_tokens"
+            )
+        keep = self.context - 1 if keep == -1 else keep
         if isinstance(content, str):
-            return Prompt(self.tokenizer.encode(content, add_special_tokens), content)
+            most = keep or (self.context if limited else max(self.context, limits.TOKENIZED))
+            return Prompt(self._encode(content, add_special_tokens, most, bool(keep))[-(keep or 0) :], content)
         tokens: list[Any] = list(content)
         if not all(type(token) is int or isinstance(token, Integral) for token in tokens):
             raise RequestError("A prompt must be text or a list of token ids.", "prompt")
-        return Prompt([int(token) for token in tokens])
+        return Prompt([int(token) for token in tokens[-(keep or 0) :]])
 
-    def chat_prompt(self, messages: Any, add_special_tokens: bool = False, **options: Any) -> Prompt:
+    def _encode(self, text: str, add_special_tokens: bool, most: int, may_cut: bool) -> list[int]:
+        """Tokenizing takes far more memory than the text, so a long one is tried on ever longer endings first."""
+        enough = most + SPARE_TOKENS
+        size = 4 * enough
+        while len(tokens := self.tokenizer.encode(text[-size:], add_special_tokens)) <= enough and size < len(text):
+            size *= 2
+        if size < len(text) and not may_cut:
+            limit = f"This model's maximum context length is {self.context} tokens"
+            raise RequestError(f"{limit}, but the prompt has over {len(tokens)}.", "prompt")
+        return tokens
+
+    def chat_prompt(
+        self,
+        messages: Any,
+        add_special_tokens: bool = False,
+        keep: int | None = None,
+        limited: bool = True,
+        **options: Any,
+    ) -> Prompt:
         """The template writes the special tokens itself, so by default the tokenizer adds none."""
-        return self.prompt(self.template.render(normalize(messages), **options), add_special_tokens)
+        return self.prompt(self.template.render(normalize(messages), **options), add_special_tokens, keep, limited)
+
+    def rules(self, structure: StructuredOutputsParams | None) -> Rules | None:
+        return Rules(self.grammars.compile(grammar_of(structure), "structured_outputs")) if structure else None
 
     def request(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, *, stream: bool = False, priority: int = 0
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        stream: bool = False,
+        priority: int = 0,
+        rules: Rules | None = None,
     ) -> Request:
         params = dataclasses.replace(params)  # checks it again, and keeps later changes out
         self._check_length(len(prompt.tokens), params)
@@ -46,7 +94,7 @@ class Intake:
         if priority and self._settings.scheduling_policy != "priority":
             raise RequestError("priority needs an engine started with --scheduling-policy priority.", "priority")
         room = self.context - len(prompt.tokens)
-        request = Request(request_id, prompt, params, room, stream, priority)
+        request = Request(request_id, prompt, params, room, stream, priority, rules=rules)
         if params.max_tokens is not None:
             request.max_tokens = min(room, params.max_tokens)
         if params.allowed_token_ids:

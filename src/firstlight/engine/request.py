@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from firstlight.config.sampling import SamplingParams
+from firstlight.engine.stats import Timeline
 from firstlight.kernels.floats import Array
+from firstlight.text.constraint import Rules
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Request:
     priority: int = 0
     allowed: Array | None = None  # a token mask
     bad_words: list[list[int]] = field(default_factory=list)
+    rules: Rules | None = None
+    visible: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser to find
     arrived: float = field(default_factory=time.monotonic)
 
 
@@ -49,7 +53,9 @@ class Delta:
     prompt_logprobs: list[Scored] = field(default_factory=list)  # from the second token on
     cached_tokens: int = 0
     finish_reason: str | None = None  # stop, length or error
-    stop_reason: int | str | None = None  # the stop string or token; for an error, its message
+    stop_reason: int | str | None = None  # the stop string or token
+    error: Exception | None = None
+    timeline: Timeline | None = None  # on the last delta
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text

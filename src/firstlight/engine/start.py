@@ -19,7 +19,7 @@ from firstlight.workers.local import LocalWorker
 class Started:
     plan: StartPlan
     intake: Intake
-    engine: Engine
+    engines: list[Engine]  # one a replica
 
 
 def start(settings: Settings, address: str | None = None) -> Started:
@@ -36,4 +36,4 @@ def start(settings: Settings, address: str | None = None) -> Started:
     if settings.cpu_cores:
         os.sched_setaffinity(0, settings.cpu_cores)
     runner = Runner(plan.model, plan.shards[0], plan.devices.target, plan.kernels, plan.memory.capacity)
-    return Started(plan, Intake(plan, text), Engine(LocalWorker(runner), plan.limits, text, settings))
+    return Started(plan, Intake(plan, text), [Engine(LocalWorker(runner), plan.limits, text, settings)])

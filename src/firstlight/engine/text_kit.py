@@ -68,11 +68,16 @@ class TextKit:
     template: ChatTemplate
     defaults: dict[str, Any]
     end_tokens: list[int]
+    vocabulary: int
 
 
 def load_text_kit(settings: Settings, source: Source, folder: Path, vocabulary: int) -> TextKit:
     tokenizer = Tokenizer(folder)
     template = ChatTemplate(folder, tokenizer, settings.chat_template, settings.default_chat_template_kwargs)
     return TextKit(
-        tokenizer, template, _sampling_defaults(settings, source), _end_tokens(source, tokenizer, vocabulary)
+        tokenizer,
+        template,
+        _sampling_defaults(settings, source),
+        _end_tokens(source, tokenizer, vocabulary),
+        vocabulary,
     )

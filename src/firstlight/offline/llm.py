@@ -14,7 +14,7 @@ from firstlight.config.sampling import SamplingParams
 from firstlight.console import print_plainly_if_uncaught, progress
 from firstlight.engine.request import Delta, Prompt, Request
 from firstlight.engine.start import start
-from firstlight.errors import EngineError, RequestError, StartError
+from firstlight.errors import RequestError, StartError
 from firstlight.offline.outputs import RequestOutput, request_output
 from firstlight.offline.tokenizer import ScriptTokenizer
 
@@ -52,7 +52,7 @@ class LLM:
             if not settings.get("debug"):
                 print_plainly_if_uncaught(error)
             raise
-        self._intake, self._engine = started.intake, started.engine
+        self._intake, self._engine = started.intake, started.engines[0]
         self._ids = itertools.count()
         self._lock = threading.Lock()
 
@@ -134,8 +134,12 @@ class LLM:
                 "sampling_params must be firstlight's SamplingParams, or a list of them.", "sampling_params"
             )
         each_priority = _one_each(priorities or 0, len(prompts), "priority")
+        distinct = {id(item): item for item in each_params}
+        rules = {key: self._intake.rules(item.structured_outputs) for key, item in distinct.items()}
         answers: dict[Request, list[Delta]] = {
-            self._intake.request(str(next(self._ids)), prompt, own_params, priority=priority): []
+            self._intake.request(
+                str(next(self._ids)), prompt, own_params, priority=priority, rules=rules[id(own_params)]
+            ): []
             for prompt, own_params, priority in zip(prompts, each_params, each_priority, strict=True)
         }
         with self._lock, contextlib.ExitStack() as stack:
@@ -145,8 +149,8 @@ class LLM:
                 self._engine.add(request)
             while self._engine.busy:
                 for delta in self._engine.step():
-                    if delta.finish_reason == "error":
-                        raise EngineError(str(delta.stop_reason))
+                    if delta.error:
+                        raise delta.error
                     answers[delta.request].append(delta)
                     if advance and len(answers[delta.request]) == delta.request.params.n:
                         advance(1)

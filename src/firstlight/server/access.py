@@ -32,7 +32,7 @@ class RequireKey:
             refusal = RequestError(
                 "The API key is missing or wrong. Send it as: Authorization: Bearer KEY.", status=401
             )
-            await error_response(refusal)(scope, receive, send)
+            await error_response(refusal, scope)(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")

@@ -1,7 +1,11 @@
 """Takes the port before anything slow happens."""
 
+import contextlib
 import errno
+import ipaddress
+import os
 import socket
+import stat
 
 from firstlight.errors import Cause, StartError
 
@@ -38,6 +42,29 @@ def listen(host: str, port: int) -> socket.socket:
     return server
 
 
+def listen_on_path(path: str) -> socket.socket:
+    server = socket.socket(socket.AF_UNIX)
+    try:
+        with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as visitor:
+            if stat.S_ISSOCK(os.stat(path).st_mode) and visitor.connect_ex(path) == errno.ECONNREFUSED:
+                os.unlink(path)  # left by a server that has ended
+        server.bind(path)
+    except OSError as error:
+        server.close()
+        cause = Cause.PORT_IN_USE if error.errno == errno.EADDRINUSE else Cause.BAD_ARGUMENT
+        raise StartError(
+            cause, f"--uds {path} cannot be used: {error.strerror or error}.", "pass another path"
+        ) from error
+    server.listen(BACKLOG)
+    return server
+
+
+def is_exposed(server: socket.socket) -> bool:
+    return server.family != socket.AF_UNIX and not ipaddress.ip_address(server.getsockname()[0]).is_loopback
+
+
 def url_of(server: socket.socket, secure: bool = False) -> str:
+    if server.family == socket.AF_UNIX:
+        return f"unix:{server.getsockname()}"
     host, port = server.getsockname()[:2]
     return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

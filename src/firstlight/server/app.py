@@ -2,6 +2,7 @@
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -9,12 +10,29 @@ from starlette.types import ASGIApp
 
 from firstlight.errors import RequestError
 from firstlight.server.access import RequireKey
+from firstlight.server.anthropic import Messages
 from firstlight.server.chat import ChatCompletion
 from firstlight.server.completions import Completion
-from firstlight.server.endpoint import Endpoint
+from firstlight.server.endpoint import Endpoint, Handler
 from firstlight.server.replies import Json, error_response, json_response
+from firstlight.server.request_ids import RequestIds
+from firstlight.server.responses import Responses
 from firstlight.server.service import Service
+from firstlight.server.tokens import count_tokens, detokenize, tokenize
 from firstlight.version import __version__
+
+POSTS: dict[str, Handler] = {
+    "/v1/completions": Completion,
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+    "/v1/messages/count_tokens": count_tokens,
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
+    "/invocations": lambda service, fields, key: (ChatCompletion if "messages" in fields else Completion)(
+        service, fields, key
+    ),
+}
 
 
 def _model_card(service: Service, name: str) -> Json:
@@ -34,7 +52,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}."
         error = RequestError(message, status=error.status_code)
-    return error_response(error)
+    return error_response(error, request.scope)
 
 
 def build_app(service: Service) -> ASGIApp:
@@ -51,6 +69,9 @@ def build_app(service: Service) -> ASGIApp:
 
         return Response(render_metrics(service.model_name, service.bridge.engines), media_type=CONTENT_TYPE)
 
+    async def load(_: Request) -> Response:
+        return json_response({"server_load": service.bridge.load})
+
     async def models(_: Request) -> Response:
         return json_response({"object": "list", "data": [_model_card(service, name) for name in settings.model_names]})
 
@@ -59,8 +80,8 @@ def build_app(service: Service) -> ASGIApp:
         return json_response(_model_card(service, request.path_params["name"] or service.model_name))
 
     routes = [
-        Route("/v1/completions", Endpoint(service, Completion), methods=["POST"]),
-        Route("/v1/chat/completions", Endpoint(service, ChatCompletion), methods=["POST"]),
+        *(Route(path, Endpoint(service, handler), methods=["POST"]) for path, handler in POSTS.items()),
+        Route("/load", load),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
@@ -68,5 +89,10 @@ def build_app(service: Service) -> ASGIApp:
         Route("/version", version),
         Route("/metrics", metrics),
     ]
-    app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, RequestError: _refuse})
-    return RequireKey(app, settings.api_key, settings.root_path) if settings.api_key else app
+    app: ASGIApp = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, RequestError: _refuse})
+    if settings.api_key:
+        app = RequireKey(app, settings.api_key, settings.root_path)
+    if settings.allowed_origins:  # outside the key check, because a browser's preflight brings no key
+        allowed = settings.allowed_origins, settings.allowed_methods, settings.allowed_headers
+        app = CORSMiddleware(app, *allowed, allow_credentials=settings.allow_credentials)
+    return RequestIds(app)

@@ -1,15 +1,18 @@
-"""Carries requests from the event loop to the engine's thread, and deltas back."""
+"""Carries requests from the event loop to the engines' threads, and deltas back."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 
+from firstlight.config.settings import Settings
 from firstlight.engine.core import Engine
 from firstlight.engine.loop import EngineLoop
 from firstlight.engine.request import Delta, Request
-from firstlight.errors import EngineError
+from firstlight.engine.routing import Router
+from firstlight.engine.stats import Timeline
+from firstlight.errors import EngineError, RequestError
 
-STOP_SECONDS = 5
+STOP_SECONDS = 2
 
 
 class Answers:
@@ -18,43 +21,50 @@ class Answers:
     def __init__(self, requests: list[Request]) -> None:
         self.requests = requests
         self.unfinished = sum(request.params.n for request in requests)
+        self.generated = 0
+        self.timelines: list[Timeline] = []  # of the choices that have ended
+        self.error: Exception | None = None
         self._pending: dict[tuple[Request, int], Delta] = {}
         self._changed = asyncio.Event()
-        self._error: Exception | None = None
 
     def put(self, delta: Delta) -> None:
         if (earlier := self._pending.setdefault((delta.request, delta.index), delta)) is not delta:
             earlier.extend(delta)
-        if delta.finish_reason:
+        self.generated += len(delta.tokens)
+        if delta.timeline:
             self.unfinished -= 1
-        if delta.finish_reason == "error":
-            self._error = EngineError(str(delta.stop_reason))
+            self.timelines.append(delta.timeline)
+        self.error = self.error or delta.error
         self._changed.set()
 
     def fail(self, error: Exception) -> None:
-        self._error = error
-        self._changed.set()
+        if self.unfinished:
+            self.error = self.error or error
+            self._changed.set()
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
-        while self.unfinished or self._pending or self._error:
+        while self.unfinished or self._pending or self.error:
             await self._changed.wait()
             self._changed.clear()
-            if self._error:
-                raise self._error
+            if self.error:
+                raise self.error
             deltas, self._pending = self._pending, {}
             for delta in deltas.values():
                 yield delta
 
 
 class Bridge:
-    """Create and use it on the event loop's thread."""
+    """Create and use it on the event loop's thread. `on_failure` is called there if an engine dies."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engines: list[Engine], settings: Settings, on_failure: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
-        self.engines = [engine]
+        self.engines = engines
         self.failure: BaseException | None = None
-        self.failed = asyncio.Event()
+        self._settings, self._on_failure = settings, on_failure
         self._open: dict[Request, Answers] = {}
+        self._sequences = self._tokens = 0
+        self._refusal: Exception | None = None
+        self._router = Router(len(engines))
 
         def publish(deltas: list[Delta]) -> None:
             loop.call_soon_threadsafe(self._deliver, deltas)
@@ -62,38 +72,64 @@ class Bridge:
         def fail(error: BaseException) -> None:
             loop.call_soon_threadsafe(self._fail, error)
 
-        self._engine = EngineLoop(engine, publish, fail)
+        self._loops = [EngineLoop(engine, publish, fail) for engine in engines]
+
+    @property
+    def load(self) -> int:
+        return len(self._open)
 
     @contextmanager
     def submit(self, requests: list[Request]) -> Iterator[Answers]:
         """Leaving the block aborts whatever has not finished."""
-        if self.failure:
-            raise self._stopped()
         answers = Answers(requests)
+        sequences, tokens = answers.unfinished, sum(len(item.prompt.tokens) * item.params.n for item in requests)
+        self._admit(sequences, tokens)
         for request in requests:
             self._open[request] = answers
-            self._engine.add(request)
+            self._loops[self._router.assign(request)].add(request)
         try:
             yield answers
         finally:
+            self._sequences, self._tokens = self._sequences - sequences, self._tokens - tokens
             for request in requests:
                 del self._open[request]
+                replica = self._router.release(request)
                 if answers.unfinished:
-                    self._engine.abort(request)
+                    self._loops[replica].abort(request)
+
+    def end_all(self, error: Exception) -> None:
+        """Answer every open request, and every later one, with this error."""
+        self._refusal = self._refusal or error
+        for answers in self._open.values():
+            answers.fail(error)
 
     def close(self) -> None:
-        self._engine.stop(STOP_SECONDS)
+        for loop in self._loops:
+            loop.stop(STOP_SECONDS)
+        for engine in self.engines:
+            engine.workers.close()
+
+    def _admit(self, sequences: int, tokens: int) -> None:
+        if self._refusal:
+            raise self._refusal.with_traceback(None)
+        most_sequences, most_tokens = self._settings.max_num_queued_reqs, self._settings.max_num_queued_tokens
+        limit = f"{most_sequences:,} sequences or {most_tokens:,} prompt tokens"
+        if sequences > most_sequences or tokens > most_tokens:
+            raise RequestError(f"The request alone is above this server's limit of {limit}.", "n")
+        if self._sequences + sequences > most_sequences or self._tokens + tokens > most_tokens:
+            raise RequestError(f"The queue is full: it holds {limit}. Try again shortly.", status=429)
+        self._sequences, self._tokens = self._sequences + sequences, self._tokens + tokens
 
     def _deliver(self, deltas: list[Delta]) -> None:
         for delta in deltas:
             if answers := self._open.get(delta.request):
                 answers.put(delta)
 
-    def _stopped(self) -> EngineError:
-        return EngineError("The engine has stopped. The server's log has the cause.")
-
     def _fail(self, error: BaseException) -> None:
-        self.failure = error
-        for answers in self._open.values():
-            answers.fail(self._stopped())
-        self.failed.set()
+        self.failure = self.failure or error
+        self.end_all(
+            error
+            if isinstance(error, EngineError)
+            else EngineError("The engine has stopped. The server's log has the cause.")
+        )
+        self._on_failure()

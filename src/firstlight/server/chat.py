@@ -1,21 +1,26 @@
 """POST /v1/chat/completions."""
 
+import uuid
 from collections.abc import Iterator
 
 from firstlight.engine.request import Delta
 from firstlight.errors import RequestError
+from firstlight.server.conversation import MARKERS, prepare
 from firstlight.server.openai import OpenAiExchange, floored
-from firstlight.server.protocol import ChatBody, parse_body
+from firstlight.server.parsing import convert
+from firstlight.server.protocol import ChatBody
 from firstlight.server.replies import Json
 from firstlight.server.service import Service
+from firstlight.text.messages import normalize
+from firstlight.text.reply import Piece, ReplyParser
 
 
 class ChatCompletion(OpenAiExchange):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, content: bytearray, request_id: str) -> None:
-        body = self._body = parse_body(content, ChatBody)
+    def __init__(self, service: Service, fields: Json, request_id: str) -> None:
+        body = self._body = convert(fields, ChatBody)
         service.check_model(body.model)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -23,32 +28,71 @@ class ChatCompletion(OpenAiExchange):
         if body.max_completion_tokens is not None:
             settled["max_tokens"] = body.max_completion_tokens
         params = body.sampling({"max_tokens": None} | service.intake.defaults, **settled)
-        continues = bool(body.continue_final_message)
-        prompt = service.intake.chat_prompt(
-            body.messages,
-            bool(body.add_special_tokens),
-            add_generation_prompt=not continues if body.add_generation_prompt is None else body.add_generation_prompt,
-            continue_final_message=continues,
-            variables=body.chat_template_kwargs,
-        )
-        super().__init__(service, body, f"chatcmpl-{request_id}", [prompt], params)
-        self._opened: set[int] = set()
+        conversation = prepare(service, body, body.structure())
+        super().__init__(service, body, f"chatcmpl-{request_id}", [conversation.prompt], params, conversation.rules)
+        self.requests[0].visible = frozenset(filter(None, map(self.tokenizer.token_id, MARKERS)))
+        self._expected = conversation.expected
+        self._parsers: dict[int, ReplyParser] = {}
+        self._calls: dict[int, int] = {}
+        last = normalize(body.messages[-1:])[0]
+        self._echo = str(last["content"]) if body.echo and last["role"] == "assistant" else ""
+
+    def pieces(self, delta: Delta) -> list[Piece]:
+        echo = [Piece("content", self._echo)] if self._echo and delta.index not in self._parsers else []
+        if delta.index not in self._parsers:
+            self._parsers[delta.index] = ReplyParser(self._expected)
+        pieces = self._parsers[delta.index].feed(delta.text, last=delta.finish_reason is not None)
+        return echo + [
+            piece for piece in pieces if piece.kind != "reasoning" or self._body.include_reasoning is not False
+        ]
+
+    def made_calls(self, delta: Delta) -> bool:
+        """Whether the choice came to a natural end, with whole calls."""
+        parser = self._parsers[delta.index]
+        return delta.finish_reason == "stop" and parser.calls > 0 and not parser.call_is_open
 
     def whole_choice(self, delta: Delta) -> Json:
-        message = {"role": "assistant", "content": delta.text}
-        return self.common_fields(delta) | {"message": message, "logprobs": self._logprobs(delta)}
+        message = {"role": "assistant", "content": "", "reasoning": None, "reasoning_content": None}
+        return {"message": message | self._message(delta)} | self._ending(delta)
 
     def choice_pieces(self, delta: Delta) -> Iterator[Json]:
-        if delta.index not in self._opened:
-            self._opened.add(delta.index)
+        if delta.index not in self._parsers:
             opening = {"role": "assistant", "content": ""}
             yield {"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None}
-        if delta.text or delta.finish_reason or delta.logprobs or self._body.return_token_ids:
-            yield self.common_fields(delta) | {"delta": {"content": delta.text}, "logprobs": self._logprobs(delta)}
+        message = self._message(delta)
+        if message or delta.finish_reason or delta.logprobs or self._body.return_token_ids:
+            yield {"delta": message or {"content": ""}} | self._ending(delta)
 
     def extras(self, first: Delta) -> Json:
         extras: Json = {"prompt_token_ids": first.request.prompt.tokens} if self._body.return_token_ids else {}
         return extras | ({} if self._body.prompt_logprobs is None else {"prompt_logprobs": self.prompt_logprobs(first)})
+
+    def _message(self, delta: Delta) -> Json:
+        message: Json = {}
+        calls: dict[int, Json] = {}
+        for piece in self.pieces(delta):
+            if piece.kind == "call":
+                index = self._calls[delta.index] = self._calls.get(delta.index, -1) + 1
+                function = {"name": piece.text, "arguments": ""}
+                calls[index] = {
+                    "id": f"chatcmpl-tool-{uuid.uuid4().hex[:24]}",
+                    "type": "function",
+                    "function": function,
+                }
+            elif piece.kind == "arguments":
+                call = calls.setdefault(self._calls[delta.index], {"function": {"arguments": ""}})
+                call["function"]["arguments"] += piece.text
+            else:
+                message[piece.kind] = message.get(piece.kind, "") + piece.text
+        if "reasoning" in message:  # clients differ on which name they read
+            message["reasoning_content"] = message["reasoning"]
+        if calls:
+            message["tool_calls"] = [{"index": index} | call if self.streams else call for index, call in calls.items()]
+        return message
+
+    def _ending(self, delta: Delta) -> Json:
+        choice = self.common_fields(delta) | {"logprobs": self._logprobs(delta)}
+        return choice | ({"finish_reason": "tool_calls"} if self.made_calls(delta) and not self._expected.named else {})
 
     def _logprobs(self, delta: Delta) -> Json | None:
         def entry(token: int, logprob: float) -> Json:
@@ -58,8 +102,11 @@ class ChatCompletion(OpenAiExchange):
                 "bytes": list(self.tokenizer.piece(token)),
             }
 
-        content = [
-            entry(scored.token, scored.logprob) | {"top_logprobs": [entry(*item) for item in scored.top]}
-            for scored in delta.logprobs
-        ]
-        return {"content": content} if self._body.logprobs else None
+        if not self._body.logprobs:
+            return None
+        scores = delta.logprobs
+        return {
+            "content": [
+                entry(item.token, item.logprob) | {"top_logprobs": [entry(*top) for top in item.top]} for item in scores
+            ]
+        }

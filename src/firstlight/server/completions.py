@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from firstlight.config import limits
 from firstlight.engine.request import Delta, Scored
 from firstlight.errors import RequestError
 from firstlight.server.openai import OpenAiExchange, floored
-from firstlight.server.protocol import CompletionBody, parse_body
+from firstlight.server.parsing import convert
+from firstlight.server.protocol import CompletionBody
 from firstlight.server.replies import Json
 from firstlight.server.service import Service
 
@@ -24,17 +26,19 @@ def _prompts(prompt: str | list[Any]) -> list[Any]:
 class Completion(OpenAiExchange):
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, service: Service, content: bytearray, request_id: str) -> None:
-        body = self._body = parse_body(content, CompletionBody)
+    def __init__(self, service: Service, fields: Json, request_id: str) -> None:
+        body = self._body = convert(fields, CompletionBody)
         service.check_model(body.model)
-        if body.suffix:
-            raise RequestError("suffix is not supported: put the model's infilling tokens in the prompt.", "suffix")
         settled: dict[str, int | None] = {"logprobs": body.logprobs}
         if body.echo and (body.logprobs is not None or body.max_tokens == 0):
             settled["prompt_logprobs"] = max(body.logprobs or 0, body.prompt_logprobs or 0)
         params = body.sampling(service.intake.defaults | {"max_tokens": DEFAULT_MAX_TOKENS}, **settled)
-        prompts = [service.intake.prompt(item, body.add_special_tokens is not False) for item in _prompts(body.prompt)]
-        super().__init__(service, body, f"cmpl-{request_id}", prompts, params)
+        contents, intake = _prompts(body.prompt), service.intake
+        limits.check_limit(len(contents) * (body.best_of or params.n), limits.SEQUENCES, "sequences", "prompt")
+        prompts = [
+            intake.prompt(item, body.add_special_tokens is not False, body.truncate_prompt_tokens) for item in contents
+        ]
+        super().__init__(service, body, f"cmpl-{request_id}", prompts, params, intake.rules(body.structure()))
         self._offsets: dict[int, int] = {}  # by choice: the characters that its tokens so far stand for
 
     def whole_choice(self, delta: Delta) -> Json:
@@ -45,7 +49,11 @@ class Completion(OpenAiExchange):
         scores: list[Scored | None] = [*delta.logprobs]
         tokens = delta.tokens
         if opens and self._body.echo:
-            choice["text"] = (self.tokenizer.decode(prompt.tokens) if prompt.text is None else prompt.text) + delta.text
+            choice["text"] = (
+                self.tokenizer.decode(prompt.tokens)
+                if prompt.text is None or self._body.truncate_prompt_tokens
+                else prompt.text
+            ) + delta.text
             tokens, scores = prompt.tokens + tokens, [None, *delta.prompt_logprobs, *scores]
         if self._body.logprobs is not None:
             choice["logprobs"] = self._logprobs(index, tokens, scores, self._body.logprobs)

@@ -1,26 +1,27 @@
 """The life of one POST: read and check it off the event loop, answer it, and stop the moment its client leaves."""
 
 import asyncio
-import uuid
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from typing import Protocol
 
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from firstlight.config import limits
+from firstlight.console import log
 from firstlight.engine.request import Request
 from firstlight.errors import RequestError
 from firstlight.server.bridge import Answers
+from firstlight.server.parsing import decode
 from firstlight.server.replies import Events, Json, error_response, json_response
 from firstlight.server.service import Service
 
-MAX_BODY_BYTES = 64 << 20
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Exchange(Protocol):
-    """One checked call to a route. Building it may be slow and may raise RequestError."""
+    """One checked call to a route that generates."""
 
     requests: list[Request]
     streams: bool
@@ -31,21 +32,8 @@ class Exchange(Protocol):
         """The whole stream, with any error inside it."""
 
 
-class _ClientLeftError(Exception):
-    pass
-
-
-async def _read_body(receive: Receive) -> bytearray:
-    body = bytearray()
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise _ClientLeftError
-        body += message.get("body", b"")
-        if len(body) > MAX_BODY_BYTES:
-            raise RequestError(f"The request is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.", status=413)
-        if not message.get("more_body"):
-            return body
+# Runs off the event loop, may be slow, and may raise RequestError. A route that generates nothing returns its reply.
+Handler = Callable[[Service, Json, str], Exchange | Json]
 
 
 async def _disconnect(receive: Receive) -> None:
@@ -53,39 +41,72 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise RequestError(f"The request is larger than the limit of {limits.BODY_BYTES >> 20} MiB.", status=413)
+
+
 class Endpoint:
-    def __init__(self, service: Service, exchange: Callable[[Service, bytearray, str], Exchange]) -> None:
-        self._service, self._exchange = service, exchange
+    def __init__(self, service: Service, handler: Handler) -> None:
+        self._service, self._handler = service, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            body = await _read_body(receive)
-        except _ClientLeftError:
-            return
-        except RequestError as error:
-            await error_response(error)(scope, receive, send)
-            return
-        answering = asyncio.create_task(self._answer(body, scope, receive, send))
-        watching = asyncio.create_task(_disconnect(receive))
-        try:
-            await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            answering.cancel()
-            watching.cancel()
-        if answering.done():
-            answering.result()
+        with ExitStack() as reserved:
+            try:
+                body = await self._read(scope, receive, reserved)
+            except RequestError as error:
+                await error_response(error, scope)(scope, receive, send)
+                return
+            answering = asyncio.create_task(self._answer(body, reserved, scope, receive, send))
+            watching = asyncio.create_task(_disconnect(receive))
+            try:
+                await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                answering.cancel()
+                watching.cancel()
+            if answering.done():
+                answering.result()
 
-    async def _answer(self, body: bytearray, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = Headers(scope=scope).get("x-request-id") or uuid.uuid4().hex
+    async def _read(self, scope: Scope, receive: Receive, reserved: ExitStack) -> bytearray:
+        announced = Headers(scope=scope).get("content-length", "")
+        _check_size(int(announced) if announced.isdecimal() else 0)
+        body = bytearray()
+        while True:
+            try:
+                message = await asyncio.wait_for(receive(), limits.BODY_SILENCE_SECONDS)
+            except asyncio.TimeoutError:
+                raise RequestError("The request's body stopped arriving.", status=408) from None
+            if message["type"] == "http.disconnect":
+                raise RequestError("The client left.")
+            reserved.enter_context(self._service.holding(len(message.get("body", b""))))
+            body += message.get("body", b"")
+            _check_size(len(body))
+            if not message.get("more_body"):
+                return body
+
+    def _prepare(self, body: bytearray, request_id: str) -> Exchange | Json:
+        exchange = self._handler(self._service, decode(bytes(body)), request_id)
+        if self._service.settings.enable_log_requests and not isinstance(exchange, dict):
+            for request in exchange.requests:
+                log.info("Request %s: %r, %r", request.id, request.prompt.text or request.prompt.tokens, request.params)
+        return exchange
+
+    async def _answer(self, body: bytearray, reserved: ExitStack, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._service
         try:
-            exchange = await asyncio.to_thread(self._exchange, self._service, body, request_id)
-            with self._service.bridge.submit(exchange.requests) as answers:
-                if exchange.streams:
-                    await self._stream(exchange.events(answers), send)
-                    return
-                response = json_response(await exchange.reply(answers))
+            exchange = await asyncio.to_thread(self._prepare, body, scope["state"]["request_id"])
+            body.clear()
+            reserved.close()
+            if isinstance(exchange, dict):
+                response = json_response(exchange)
+            else:
+                with service.bridge.submit(exchange.requests) as answers, service.traced(scope, answers):
+                    if exchange.streams:
+                        await self._stream(exchange.events(answers), send)
+                        return
+                    response = json_response(await exchange.reply(answers))
         except Exception as error:
-            response = error_response(error)
+            response = error_response(error, scope)
         await response(scope, receive, send)
 
     @staticmethod

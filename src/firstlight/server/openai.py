@@ -1,17 +1,20 @@
 """What OpenAI's two generation routes share: the envelope, usage counts, streaming and logprob details."""
 
 import dataclasses
+import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from firstlight.config.sampling import SamplingParams
 from firstlight.engine.request import Delta, Prompt, Request
+from firstlight.errors import RequestError
 from firstlight.offline.outputs import logprob_map
 from firstlight.server.bridge import Answers
 from firstlight.server.protocol import GenerationBody, StreamOptions
 from firstlight.server.replies import DONE, Events, Json, error_body, event
 from firstlight.server.service import Service
+from firstlight.text.constraint import Rules
 from firstlight.version import __version__
 
 LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
@@ -26,9 +29,19 @@ class OpenAiExchange(ABC):
     chunk_object: str
 
     def __init__(
-        self, service: Service, body: GenerationBody, reply_id: str, prompts: list[Prompt], params: SamplingParams
+        self,
+        service: Service,
+        body: GenerationBody,
+        reply_id: str,
+        prompts: list[Prompt],
+        params: SamplingParams,
+        rules: Rules | None,
     ) -> None:
-        self.streams = bool(body.stream)
+        self.streams, self._choices = bool(body.stream), params.n
+        if body.best_of not in (None, params.n):
+            if self.streams or (body.best_of or 0) < params.n:
+                raise RequestError("best_of must be at least n, and cannot be streamed.", "best_of")
+            params = dataclasses.replace(params, n=body.best_of or 0, logprobs=params.logprobs or 0)
         self.requests = [
             service.intake.request(
                 reply_id,
@@ -36,21 +49,22 @@ class OpenAiExchange(ABC):
                 params,
                 stream=self.streams,
                 priority=body.priority or 0,
+                rules=rules,
             )
             for prompt in prompts
         ]
         self.tokenizer = service.intake.tokenizer
-        self._options = body
-        self._first_index = {request: place * params.n for place, request in enumerate(self.requests)}
+        self._options, self._settings = body, service.settings
+        self._first_index = {request: place * self._choices for place, request in enumerate(self.requests)}
         self._envelope = {
             "id": reply_id,
             "created": int(time.time()),
             "model": service.model_name,
             "system_fingerprint": f"firstlight-{__version__}",
         }
-        self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        self._generated = 0
-        self._cached: dict[Request, int] = {}
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        self.generated = 0
+        self.cached: dict[Request, int] = {}
 
     @abstractmethod
     def whole_choice(self, delta: Delta) -> Json:
@@ -65,17 +79,19 @@ class OpenAiExchange(ABC):
         return {}
 
     async def reply(self, answers: Answers) -> Json:
-        deltas = sorted([self._count(delta) async for delta in answers], key=self.index)
+        deltas = self._best([self.count(delta) async for delta in answers])
         choices = [self.whole_choice(delta) for delta in deltas]
         reply = self._envelope | {"object": self.reply_object, "choices": choices, "usage": self._usage()}
         return reply | self.extras(deltas[0])
 
     async def events(self, answers: Answers) -> Events:
         options = self._options.stream_options or StreamOptions()
+        if self._settings.enable_force_include_usage:
+            options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         envelope, opened = self._envelope | {"object": self.chunk_object}, False
         try:
             async for delta in answers:
-                for choice in self.choice_pieces(self._count(delta)):
+                for choice in self.choice_pieces(self.count(delta)):
                     chunk = envelope | {"choices": [choice]} | ({} if opened else self.extras(delta))
                     opened = True
                     if options.include_usage:
@@ -87,6 +103,14 @@ class OpenAiExchange(ABC):
             yield event(error_body(error))
         yield DONE
 
+    def _best(self, deltas: list[Delta]) -> list[Delta]:
+        """The choices in order. With best_of, each prompt's n whose tokens are likeliest on average."""
+        if self.requests[0].params.n > self._choices:
+            deltas.sort(key=lambda delta: -sum(item.logprob for item in delta.logprobs) / max(1, len(delta.logprobs)))
+            places = {request: itertools.count() for request in self.requests}
+            deltas = [dataclasses.replace(delta, index=next(places[delta.request])) for delta in deltas]
+        return sorted((delta for delta in deltas if delta.index < self._choices), key=self.index)
+
     def index(self, delta: Delta) -> int:
         return self._first_index[delta.request] + delta.index
 
@@ -95,7 +119,9 @@ class OpenAiExchange(ABC):
         return choice | ({"token_ids": delta.tokens} if self._options.return_token_ids else {})
 
     def token_name(self, token: int) -> str:
-        return f"token_id:{token}" if self._options.return_tokens_as_token_ids else self.tokenizer.piece_text(token)
+        asked = self._options.return_tokens_as_token_ids
+        as_id = self._settings.return_tokens_as_token_ids if asked is None else asked
+        return f"token_id:{token}" if as_id else self.tokenizer.piece_text(token)
 
     def prompt_logprobs(self, delta: Delta) -> list[Json | None] | None:
         if self._options.prompt_logprobs is None:
@@ -106,16 +132,16 @@ class OpenAiExchange(ABC):
             *({str(token): vars(item) | {"logprob": floored(item.logprob)} for token, item in items} for items in maps),
         ]
 
-    def _count(self, delta: Delta) -> Delta:
-        self._generated += len(delta.tokens)
+    def count(self, delta: Delta) -> Delta:
+        self.generated += len(delta.tokens)
         if delta.index == 0:
-            self._cached[delta.request] = delta.cached_tokens
+            self.cached[delta.request] = delta.cached_tokens
         return delta
 
     def _usage(self) -> Json:
         return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._generated,
-            "total_tokens": self._prompt_tokens + self._generated,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.generated,
+            "total_tokens": self.prompt_tokens + self.generated,
+            "prompt_tokens_details": {"cached_tokens": sum(self.cached.values())},
         }

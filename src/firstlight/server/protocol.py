@@ -1,20 +1,65 @@
 """The bodies of OpenAI's requests, with vLLM's additions. A null field counts as unset."""
 
-import re
-from typing import Any, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
+from firstlight.config import limits
 from firstlight.config.sampling import SamplingParams
+from firstlight.config.structure import StructuredOutputsParams
 from firstlight.errors import RequestError
 
 MAX_TEMPERATURE = 2
-Body = TypeVar("Body", bound=msgspec.Struct)
+# Fields that other servers act on, and that would change the answer: refused, never ignored.
+UNSUPPORTED = {
+    "use_beam_search": "firstlight has no beam search; best_of is the nearest thing",
+    "logits_processors": "firstlight runs no plug-ins",
+    "chat_template": "the server's --chat-template sets the template",
+    "functions": "send tools",
+    "function_call": "send tool_choice",
+    "prompt_embeds": "send text or token ids",
+    "mm_processor_kwargs": "the server's --mm-processor-kwargs sets these",
+    "structural_tag": "use response_format or tools",
+    "suffix": "put the model's infilling tokens in the prompt",
+    "audio": "this server writes only text",
+    "web_search_options": "this server has no search",
+    "kv_transfer_params": "firstlight does not transfer caches",
+    "previous_response_id": "this server keeps no responses, so send the whole conversation as input",
+    "conversation": "this server keeps no conversations, so send the whole of it as input",
+    "background": "this server keeps no responses",
+}
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class Structure(msgspec.Struct, forbid_unknown_fields=True):
+    json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool | None = None
+    whitespace_pattern: str | None = None
+
+
+class JsonSchema(msgspec.Struct):
+    schema: dict[str, Any]
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class FunctionName(msgspec.Struct):
+    name: str
+
+
+class NamedChoice(msgspec.Struct):
+    function: FunctionName
 
 
 class SamplingFields(msgspec.Struct, kw_only=True):
@@ -47,11 +92,20 @@ class GenerationBody(SamplingFields, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
+    best_of: int | None = None
     add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     cache_salt: str | None = None
     priority: int | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: Structure | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
     user: str | None = None
 
     def sampling(self, defaults: dict[str, Any], **settled: Any) -> SamplingParams:
@@ -62,13 +116,36 @@ class GenerationBody(SamplingFields, kw_only=True):
         if (self.temperature or 0) > MAX_TEMPERATURE:
             raise RequestError(f"temperature must be from 0 to {MAX_TEMPERATURE}.", "temperature")
         given = {name: value for name in SamplingFields.__struct_fields__ if (value := getattr(self, name)) is not None}
-        return SamplingParams(**defaults | given | settled)
+        params = SamplingParams(**defaults | given | settled)
+        limits.check_limit(max(params.n, self.best_of or 0), limits.CHOICES, "choices", "n")
+        for name, most in (("stop", limits.STOP_STRINGS), ("bad_words", limits.BAD_WORDS)):
+            phrases = getattr(params, name)
+            limits.check_limit(len(phrases), most, f"entries in {name}", name)
+            limits.check_limit(max(map(len, phrases), default=0), limits.PHRASE_LENGTH, "characters in one entry", name)
+        return params
+
+    def structure(self) -> StructuredOutputsParams | None:
+        """The one constraint that the request names, under any of its three spellings."""
+        guided = {
+            key: getattr(self, f"guided_{key}") for key in ("json", "regex", "choice", "grammar", "whitespace_pattern")
+        }
+        sources = [guided, msgspec.structs.asdict(self.structured_outputs or Structure())]
+        match self.response_format:
+            case ResponseFormat(type="json_object"):
+                sources.append({"json_object": True})
+            case ResponseFormat(type="json_schema", json_schema=None):
+                raise RequestError("response_format needs json_schema, with a schema inside.", "response_format")
+            case ResponseFormat(type="json_schema", json_schema=JsonSchema(schema=schema)):
+                sources.append({"json": schema})
+        given = [(key, value) for source in sources for key, value in source.items() if value not in (None, False)]
+        if len(dict(given)) < len(given):
+            raise RequestError("The request names two constraints on its output. Keep one.", "structured_outputs")
+        return StructuredOutputsParams(**dict(given)) if given else None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[int | str | list[int]]
     logprobs: int | None = None
-    suffix: str | None = None
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -76,17 +153,14 @@ class ChatBody(GenerationBody, kw_only=True):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    include_reasoning: bool | None = None
+    documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-
-
-def parse_body(content: bytes | bytearray, kind: type[Body]) -> Body:
-    try:
-        return msgspec.convert(msgspec.json.decode(content), kind, strict=False)
-    except msgspec.ValidationError as error:
-        field = re.search(r"`\$\.(\w+)|field `(\w+)`", str(error))
-        message = str(error).replace("`$.", "`").replace(" - at ", " at ")
-        raise RequestError(f"{message:.500}.", field[1] or field[2] if field else None) from error
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise RequestError(f"The request body is not valid JSON: {error}.") from error
+    store: bool | None = None
+    metadata: dict[str, Any] | None = None

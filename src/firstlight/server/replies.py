@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from starlette.responses import Response
+from starlette.types import Scope
 
 from firstlight.console import log
 from firstlight.errors import EngineError, RequestError
@@ -14,6 +15,13 @@ Json = dict[str, Any]
 Events = AsyncGenerator[bytes, None]
 DONE = b"data: [DONE]\n\n"
 ERROR_TYPES = {401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError", 503: "ServiceUnavailableError"}
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def json_response(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -38,6 +46,12 @@ def error_body(error: Exception) -> Json:
     }
 
 
-def error_response(error: Exception) -> Response:
-    body = error_body(error)
-    return json_response(body, body["error"]["code"])
+def anthropic_error_body(error: Exception) -> Json:
+    details = error_body(error)["error"]
+    kind = ANTHROPIC_TYPES.get(details["code"], "invalid_request_error" if details["code"] < 500 else "api_error")
+    return {"type": "error", "error": details | {"type": kind}}
+
+
+def error_response(error: Exception, scope: Scope) -> Response:
+    body = anthropic_error_body(error) if "/v1/messages" in scope["path"] else error_body(error)
+    return json_response(body, body["error"]["code"], HEADERS.get(body["error"]["code"]))

@@ -1,45 +1,109 @@
 """Runs the HTTP server until it is told to stop, or its engine dies."""
 
 import asyncio
+import contextlib
+import gc
+import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
 from firstlight.console import log
 from firstlight.engine.start import Started
-from firstlight.errors import EngineError
+from firstlight.errors import EngineError, RequestError
 from firstlight.server.address import BACKLOG, url_of
 from firstlight.server.app import build_app
 from firstlight.server.bridge import Bridge
+from firstlight.server.preflight import tls_context
 from firstlight.server.service import Service
+from firstlight.server.status_line import report_statistics
+
+CHECKING_THREADS = 8
+KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close first
+LAST_WORDS_SECONDS = 1  # for clients to read the error that ends their stream
+SWITCH_SECONDS = 0.001  # how long the engine's thread may have to wait for the GIL
 
 
-async def serve(started: Started, listener: socket.socket, stop: asyncio.Event | None = None) -> None:
-    settings, bridge = started.plan.settings, Bridge(started.engine)
+class _Server(uvicorn.Server):
+    """Sleeps until `stop` is set, where uvicorn would poll, and gives open requests a deadline."""
+
+    def __init__(self, config: uvicorn.Config, service: Service, stop: asyncio.Event) -> None:
+        super().__init__(config)
+        self._service, self._stop = service, stop
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        yield
+
+    def _on_signal(self) -> None:
+        if self._stop.is_set():
+            self._cut_off()
+        self._stop.set()
+
+    def _cut_off(self) -> None:
+        self._service.bridge.end_all(RequestError("The server is shutting down.", status=503))
+        asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._drop_connections)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+    async def main_loop(self) -> None:
+        await self._stop.wait()
+        seconds = 0 if self._service.bridge.failure else self._service.settings.shutdown_timeout
+        if seconds and (load := self._service.bridge.load):
+            log.info(
+                "Stopping. %d open requests have %g seconds to finish; a second signal ends them now.", load, seconds
+            )
+        asyncio.get_running_loop().call_later(seconds, self._cut_off)
+
+
+def _config(service: Service) -> uvicorn.Config:
+    settings = service.settings
     config = uvicorn.Config(
-        build_app(Service(settings, started.intake, bridge)),
+        build_app(service),
         lifespan="off",
         ws="none",
         backlog=BACKLOG,
         root_path=settings.root_path,
         log_level=settings.uvicorn_log_level,
+        access_log=not settings.disable_uvicorn_access_log,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
-    server = uvicorn.Server(config)
-    watching = [asyncio.create_task(event.wait()) for event in (bridge.failed, stop) if event]
-    for task in watching:
-        task.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    config.load()
+    config.ssl = tls_context(settings)
+    return config
+
+
+async def serve(started: Started, listener: socket.socket, stop: asyncio.Event | None = None) -> None:
+    settings, stop = started.plan.settings, stop or asyncio.Event()
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(CHECKING_THREADS, "firstlight-check"))
+    service = Service(settings, started.intake, Bridge(started.engines, settings, stop.set))
+    server = _Server(_config(service), service, stop)
+    reporting = None if settings.disable_log_stats else asyncio.create_task(report_statistics(started.engines))
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()  # collections need not walk the objects of the start again
     # Scripts written for vLLM wait for these words.
-    log.info("Application startup complete. Serving at %s", url_of(listener))
-    await server.serve([listener])
-    bridge.close()
-    if bridge.failure:
-        raise EngineError(f"The engine stopped: {bridge.failure}") from bridge.failure
+    log.info("Application startup complete. Serving at %s", url_of(listener, bool(settings.ssl_certfile)))
+    try:
+        await server.serve([listener])
+    finally:
+        if reporting:
+            reporting.cancel()
+        service.close()
+    if failure := service.bridge.failure:
+        detail = failure if isinstance(failure, EngineError) else f"{type(failure).__name__}: {failure}"
+        raise EngineError(f"The engine stopped. {detail}") from failure
 
 
-@contextmanager
+@contextlib.contextmanager
 def serving_in_background(started: Started, listener: socket.socket) -> Iterator[None]:
     loop, stop = asyncio.new_event_loop(), asyncio.Event()
     thread = threading.Thread(target=loop.run_until_complete, args=[serve(started, listener, stop)], daemon=True)

@@ -1,26 +1,51 @@
 """What every route works with."""
 
+import contextlib
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from firstlight.config import limits
 from firstlight.config.settings import Settings
 from firstlight.engine.intake import Intake
 from firstlight.errors import RequestError
-from firstlight.server.bridge import Bridge
+from firstlight.server.bridge import Answers, Bridge
 
 
-@dataclass
 class Service:
-    settings: Settings
-    intake: Intake
-    bridge: Bridge
-    started: int = field(default_factory=lambda: int(time.time()))
+    def __init__(self, settings: Settings, intake: Intake, bridge: Bridge) -> None:
+        self.settings, self.intake, self.bridge = settings, intake, bridge
+        self.model_name = settings.model_names[0]
+        self.started = int(time.time())
+        self._held_bytes = 0
+        self._tracer = None
+        if settings.otlp_traces_endpoint:
+            from firstlight.server.tracing import Tracer
 
-    @property
-    def model_name(self) -> str:
-        return self.settings.model_names[0]
+            self._tracer = Tracer(settings.otlp_traces_endpoint, self.model_name)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.settings.model_names:
             served = ", ".join(self.settings.model_names)
             raise RequestError(f"The model {name!r:.200} does not exist. This server has: {served}.", "model", 404)
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Account for part of a body that has not been checked yet."""
+        if self._held_bytes + size > limits.ALL_BODIES_BYTES:
+            raise RequestError("The server is receiving too much at once. Try again shortly.", status=429)
+        self._held_bytes += size
+        try:
+            yield
+        finally:
+            self._held_bytes -= size
+
+    def traced(self, scope: Scope, answers: Answers) -> contextlib.AbstractContextManager[None]:
+        return self._tracer.span(dict(Headers(scope=scope)), answers) if self._tracer else contextlib.nullcontext()
+
+    def close(self) -> None:
+        self.bridge.close()
+        if self._tracer:
+            self._tracer.close()

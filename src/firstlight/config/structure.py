@@ -1,0 +1,40 @@
+"""A constraint on the form of the output."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from firstlight.errors import RequestError
+
+KINDS = ("json", "regex", "choice", "grammar", "json_object")
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """Set exactly one of the first five fields.
+
+    `json` is a JSON schema, as a dict or as text. `grammar` is in Lark or GBNF syntax. `json_object` asks for any
+    JSON object. The last two fields limit the whitespace between the parts of JSON.
+    """
+
+    json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        given = [kind for kind in KINDS if getattr(self, kind) not in (None, False)]
+        if len(given) != 1:
+            found = " and ".join(given) or "none"
+            raise RequestError(
+                f"Structured output takes one of {', '.join(KINDS)}, but has {found}.", "structured_outputs"
+            )
+        is_list = isinstance(self.choice, (list, tuple))
+        if self.choice is not None and not (
+            is_list and self.choice and all(isinstance(item, str) for item in self.choice)
+        ):
+            raise RequestError("choice must be a list of at least one string.", "structured_outputs")
+        if not all(isinstance(item, (str, type(None))) for item in (self.regex, self.grammar, self.whitespace_pattern)):
+            raise RequestError("regex, grammar and whitespace_pattern must be strings.", "structured_outputs")

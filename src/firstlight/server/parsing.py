@@ -1,0 +1,58 @@
+"""Request bodies into typed structures, within the limits."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from firstlight.config import limits
+from firstlight.console import log
+from firstlight.errors import RequestError
+from firstlight.server.protocol import UNSUPPORTED
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+MOST_UNKNOWN_LOGGED = 100
+_logged: set[str] = set()
+
+
+def _check_depth(content: Any) -> None:
+    level = [content]
+    for _ in range(limits.JSON_DEPTH):
+        children = (child for item in level for child in (item.values() if type(item) is dict else item))
+        if not (level := [child for child in children if type(child) in (dict, list)]):
+            return
+    raise RequestError(f"The request is nested deeper than the limit of {limits.JSON_DEPTH} levels.")
+
+
+def decode(content: bytes | bytearray) -> dict[str, Any]:
+    values = sum(content.count(mark) for mark in (b",", b"[", b"{"))
+    limits.check_limit(values, limits.JSON_VALUES, "commas and brackets")
+    try:
+        decoded = msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf"))
+    except RecursionError:
+        raise RequestError(f"The request is nested deeper than the limit of {limits.JSON_DEPTH} levels.") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise RequestError(f"The request body is not valid JSON: {error}.") from error
+    if not isinstance(decoded, dict):
+        raise RequestError("The request body must be a JSON object.")
+    _check_depth(decoded)
+    return decoded
+
+
+def _mention_unknown(fields: dict[str, Any], kind: type[Body]) -> None:
+    for name in fields.keys() - set(kind.__struct_encode_fields__):
+        if name in UNSUPPORTED and fields[name] and fields[name] != "none":
+            raise RequestError(f"{name} is not supported: {UNSUPPORTED[name]}.", name)
+        if fields[name] is not None and name[:60] not in _logged and len(_logged) < MOST_UNKNOWN_LOGGED:
+            _logged.add(name[:60])
+            log.warning("A request had the field %r, which has no effect. This is logged once.", name[:60])
+
+
+def convert(fields: dict[str, Any], kind: type[Body]) -> Body:
+    _mention_unknown(fields, kind)
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
+        message = str(error).replace("`$.", "`").replace(" - at ", " at ")
+        raise RequestError(f"{message:.500}.", field[1] if field else None) from error

@@ -1,0 +1,51 @@
+"""The routes that only tokenize."""
+
+import msgspec
+
+from firstlight.server.anthropic_request import as_chat
+from firstlight.server.conversation import render_prompt
+from firstlight.server.parsing import convert
+from firstlight.server.protocol import ChatBody
+from firstlight.server.replies import Json
+from firstlight.server.service import Service
+
+
+class TokenizeText(msgspec.Struct):
+    prompt: str
+    model: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class TokenizeChat(ChatBody, kw_only=True):
+    return_token_strs: bool | None = None
+
+
+class Detokenize(msgspec.Struct):
+    tokens: list[int]
+    model: str | None = None
+
+
+def tokenize(service: Service, fields: Json, _: str) -> Json:
+    intake = service.intake
+    body = convert(fields, TokenizeChat) if fields.get("messages") is not None else convert(fields, TokenizeText)
+    service.check_model(body.model)
+    if isinstance(body, TokenizeChat):
+        tokens = render_prompt(service, body, limited=False).tokens
+    else:
+        tokens = intake.prompt(body.prompt, body.add_special_tokens is not False, limited=False).tokens
+    spellings = [intake.tokenizer.backend.id_to_token(token) for token in tokens] if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": intake.context, "tokens": tokens, "token_strs": spellings}
+
+
+def detokenize(service: Service, fields: Json, _: str) -> Json:
+    body = convert(fields, Detokenize)
+    service.check_model(body.model)
+    service.intake.check_tokens(body.tokens, "tokens")
+    return {"prompt": service.intake.tokenizer.decode(body.tokens)}
+
+
+def count_tokens(service: Service, fields: Json, _: str) -> Json:
+    body = convert(as_chat(fields), ChatBody)
+    service.check_model(body.model)
+    return {"input_tokens": len(render_prompt(service, body, limited=False).tokens)}
