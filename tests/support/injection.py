@@ -5,6 +5,7 @@ import os
 FAULTS = {
     "raises": "raise RuntimeError(os.environ.get('INJECTED_MESSAGE', 'Error Internal'))",
     "crashes": "os.kill(os.getpid(), signal.SIGILL)",
+    "dies on token 329": "1 / int(329 not in batch.tokens)",
     "hangs": "time.sleep(600)",
     "is wrong": "result.outputs.update({name: values * 1.1 for name, values in result.outputs.items()})",
 }

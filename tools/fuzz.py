@@ -1,0 +1,124 @@
+"""Fuzzes one of the parsers that read what users send. It needs `pip install atheris`.
+
+    python tools/fuzz.py request|reply|log|header MODEL [-max_total_time=180]
+
+MODEL is any small checkpoint with a chat template. Only the typed error that a user would be shown counts as handled.
+"""
+
+import contextlib
+import io
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import atheris
+
+with atheris.instrument_imports(include=["firstlight"]):
+    from firstlight.checkpoint.tensors import read_header
+    from firstlight.config.resolve import resolve
+    from firstlight.doctor.logs.diagnosis import diagnose
+    from firstlight.doctor.rendering import as_json, as_text
+    from firstlight.engine.start import start
+    from firstlight.errors import RequestError, StartError
+    from firstlight.server.app import POSTS
+    from firstlight.server.parsing import decode
+    from firstlight.server.service import Service
+    from firstlight.text import tools
+    from firstlight.text.reasoning import Reasoning
+    from firstlight.text.reply import Expectation, ReplyParser
+
+Target = Callable[[bytes], None]
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "pattern": "b+"}}, "required": ["a"]}
+FUNCTION = {"name": "f", "parameters": SCHEMA, "arguments": "{}", "strict": True}
+TURNS = [
+    {"role": "user", "content": [{"type": "text", "text": "a"}]},
+    {"role": "assistant", "content": "b", "reasoning": "c", "tool_calls": [{"id": "1", "function": FUNCTION}]},
+]
+REQUESTS: list[dict[str, Any]] = [
+    {"prompt": ["a", [1, 2]], "n": 2, "seed": 1, "stop": ["b"], "logprobs": 1, "echo": True, "logit_bias": {"5": 1}},
+    {"prompt": "a", "tokens": [1], "bad_words": ["b"], "top_k": 3, "min_p": 0.1, "guided_grammar": 'root ::= "a" [b]*'},
+    {"messages": TURNS, "tools": [{"type": "function", "function": FUNCTION}], "tool_choice": "required"},
+    {"messages": TURNS, "max_tokens": 2, "tools": [{"name": "f", "input_schema": SCHEMA}], "system": "s"},
+    {"messages": TURNS[:1], "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+    {"input": [TURNS[0], {"type": "function_call", "name": "f"}], "tools": [{"type": "function", **FUNCTION}]},
+]
+HEADER = {"a": {"dtype": "BF16", "shape": [2, 3], "data_offsets": [0, 12]}, "__metadata__": {}}
+HEADER |= {"b": {"dtype": "F8_E4M3", "shape": [], "data_offsets": [12, 13]}}
+LOG = """$ vllm serve org/model --api-key k -tp 2 --max-model-len 9k
+(VllmWorker rank=1 pid=7) ERROR 07-30 04:35:39 [core.py:193] Traceback (most recent call last):
+(VllmWorker rank=1 pid=7) ERROR 07-30 04:35:39 [core.py:193]   File "/x/vllm/_custom_ops.py", line 7, in cutlass_scaled_mm
+\x1b[1;36mRuntimeError: Error Internal\x1b[0m
+NVIDIA A10 with CUDA capability sm_86 is not compatible with the current PyTorch installation.
+ValueError: To serve at least one request with the models's max seq len (40960), (4.38 GiB KV cache is needed, which is \
+larger than the available KV cache memory (1.2 GiB). Based on the available memory, the estimated maximum model length is 112.
+ImportError: libcudart.so.12: cannot open shared object file: No such file or directory
+"""
+SEEDS = {
+    "request": [bytes([route]) + json.dumps(body).encode() for route in range(len(POSTS)) for body in REQUESTS],
+    "reply": [
+        bytes([style, 3]) + b'<think>a</think> b <tool_call>\n{"name": "f", "arguments": {"a": ["\\""]}}</tool_call>'
+        for style in range(24)
+    ],
+    "log": [LOG.encode(), LOG.encode("utf-16")],
+    "header": [json.dumps(HEADER).encode()],
+}
+
+
+def request_target(model: str) -> Target:
+    started = start(resolve({"model": model, "max_model_len": 512, "tool_call_parser": "hermes", "log_level": "error"}))
+    service, handlers = Service(started.plan.settings, started.intake, None), list(POSTS.values())
+
+    def run(data: bytes) -> None:
+        with contextlib.suppress(RequestError):
+            handlers[sum(data[:1]) % len(handlers)](service, decode(data[1:]), "id")
+
+    return run
+
+
+def reply_target(data: bytes) -> None:
+    """Wherever a reply is cut, it must parse alike."""
+    choice, step, text = sum(data[:1]), 1 + sum(data[1:2]) % 9, data[2:].decode(errors="replace")
+    style = (tools.HERMES, tools.LLAMA3, tools.FORCED_LIST, None)[choice % 4]
+    named = "f" if style is None and choice & 16 else None
+    expected = Expectation(list(Reasoning)[choice % 3], style, frozenset("f"), named, parallel=bool(choice & 8))
+
+    def parsed(parts: list[str]) -> list[tuple[str, str]]:
+        parser = ReplyParser(expected)
+        pieces = [piece for part in parts for piece in parser.feed(part, False)] + parser.feed("", True)
+        return [(piece.kind, character) for piece in pieces for character in piece.text]
+
+    if parsed([text]) != parsed([text[at : at + step] for at in range(0, len(text), step)]):
+        raise AssertionError("the pieces depend on the cuts")
+
+
+def log_target(data: bytes) -> None:
+    with contextlib.suppress(StartError):
+        report = diagnose(io.BytesIO(data).read)
+        json.loads(as_json(report, "en"))
+        if "\x1b" in as_text(report, "zh"):
+            raise AssertionError("a terminal code came through")
+
+
+def header_target(data: bytes) -> None:
+    with tempfile.NamedTemporaryFile(buffering=0) as file, contextlib.suppress(StartError):
+        file.write(len(data).to_bytes(8, "little") + data + bytes(64))
+        for tensor in read_header(Path(file.name)).values():
+            tensor.read()
+
+
+def main() -> None:
+    name, model, *flags = sys.argv[1:]
+    targets = {"reply": reply_target, "log": log_target, "header": header_target}
+    corpus = Path(tempfile.mkdtemp(prefix=f"firstlight-{name}-"))
+    for number, seed in enumerate(SEEDS[name]):
+        (corpus / str(number)).write_bytes(seed)
+    arguments = [sys.argv[0], str(corpus), f"-artifact_prefix={corpus}/", "-max_total_time=180", "-timeout=20", *flags]
+    atheris.Setup(arguments, targets.get(name) or request_target(model))
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
