@@ -1,4 +1,4 @@
-"""Attributes a native step's time to its ops.
+"""Attributes a native step's time to its ops, against the limits measured between the steps.
 
     python benchmarks/profile_step.py MODEL [--kernels cpu.avx2] [--cases 1x1@128 16x1@192 1x512@256]
 
@@ -6,11 +6,11 @@ A case is SEQUENCES x NEW TOKENS @ TOKENS ALREADY CACHED.
 """
 
 import argparse
+import dataclasses
 import re
 import statistics
 import time
 from array import array
-from collections import defaultdict
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from firstlight.bench.fractions import op_work
 from firstlight.config.resolve import resolve
 from firstlight.engine.start import Started, start
 from firstlight.kernels import ops
-from firstlight.kernels.cpu.limits import measure_limits
+from firstlight.kernels.cpu.limits import LimitMeter
 from firstlight.runner.batching import BatchBuilder, Draw
 from firstlight.scheduler.scheduler import blocks_for
 
@@ -29,7 +29,7 @@ def label(op: ops.Op) -> str:
     return op.slot
 
 
-def profile(started: Started, case: str, seconds: float, draw: Draw, brief: bool) -> None:
+def profile(started: Started, case: str, seconds: float, draw: Draw, meter: LimitMeter) -> None:
     sequences, new, cached = map(int, re.split("[x@]", case))
     runner, program = started.engines[0].workers.runner, started.plan.model.program
     builder, filler, blocks = BatchBuilder(), BatchBuilder(), blocks_for(cached + new)
@@ -43,22 +43,26 @@ def profile(started: Started, case: str, seconds: float, draw: Draw, brief: bool
         runner.step(filler.build())
     batch = builder.build()
     runner.step(batch)
-    rounds, walls, began = [], [], time.perf_counter()
-    while len(rounds) < 3 or time.perf_counter() - began < seconds:
-        runner.executable.seconds = np.zeros(len(program.ops))
+    walls, rounds, began = [], [], time.perf_counter()
+    works = np.array([op_work(op, sequences, new, cached) for op in program.ops])
+    labels = np.array([label(op) for op in program.ops])
+    groups = {"all ops": labels != ""} | {name: labels == name for name in labels}
+    while len(rounds) < 5 or time.perf_counter() - began < seconds:
+        spent = runner.executable.seconds = np.zeros(len(program.ops))
         before = time.perf_counter()
         runner.step(batch)
         walls.append(time.perf_counter() - before)
-        rounds.append(runner.executable.seconds)
-    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
-    for op, spent in zip(program.ops, np.median(rounds, axis=0), strict=True):
-        for name in ("all ops", label(op)):
-            totals[name] += (spent, *op_work(op, sequences, new, cached))
+        limits = np.array(dataclasses.astuple(meter.read()))
+        rounds.append([[spent[own].sum(), *works[own].sum(0) / spent[own].sum() / limits] for own in groups.values()])
     wall = statistics.median(walls)
-    print(f"{case}: {wall * 1e3:.2f} ms a step, {sequences * new / wall:.1f} tokens/s")
-    for name, (spent, size, flops) in sorted(totals.items(), key=lambda item: -item[1][0])[: 0 if brief else None]:
-        rates = f"{size / spent / 1e9:7.1f} GB/s {flops / spent / 1e9:7.0f} GFLOP/s" if size else ""
-        print(f"  {name:26}{spent * 1e3:9.3f} ms {spent / wall:6.1%}{rates}")
+    print(
+        f"{case}: {wall * 1e3:.2f} ms a step, {sequences * new / wall:.1f} tokens/s{'of bandwidth':>16}{'of peak':>9}"
+    )
+    for name, (spent, *shares) in sorted(zip(groups, np.median(rounds, 0), strict=True), key=lambda row: -row[1][0]):
+        if spent > wall / 200:
+            print(
+                f"  {name:26}{spent * 1e3:9.3f} ms{spent / wall:7.1%}", *(f"{share:9.0%}" for share in shares if share)
+            )
 
 
 def main() -> None:
@@ -69,7 +73,6 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", default=["1x1@128", "16x1@192", "1x512@256"])
     parser.add_argument("--seconds", type=float, default=1.5, help="for each case")
     parser.add_argument("--top-p", type=float, help="sample, instead of taking the best token")
-    parser.add_argument("--brief", action="store_true", help="totals only")
     given = parser.parse_args()
     settings = {
         "kernels": given.kernels,
@@ -79,12 +82,9 @@ def main() -> None:
     }
     started = start(resolve({"model": given.model, **settings}))
     draw = Draw(temperature=1, top_p=given.top_p) if given.top_p else Draw()
+    meter = LimitMeter(started.plan.devices.target.threads, started.plan.kernels["linear"])
     for case in given.cases:
-        profile(started, case, given.seconds, draw, given.brief)
-        limits = measure_limits(started.plan.devices.target.threads, started.plan.kernels["linear"])
-        print(
-            f"  {'the limits':46}{limits.bytes_per_second / 1e9:7.1f} GB/s {limits.flops_per_second / 1e9:7.0f} GFLOP/s"
-        )
+        profile(started, case, given.seconds, draw, meter)
 
 
 if __name__ == "__main__":

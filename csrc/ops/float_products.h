@@ -7,7 +7,24 @@ using Operand = Floats;
 constexpr int STEP_DEPTH = 1;  // inputs that one `dot` consumes
 
 INLINE Operand broadcast(const Input* input) { return splat(*input); }
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// A tile takes fifteen of the sixteen registers. Left to itself, GCC keeps the mask in one, picks forms that
+// overwrite a factor, and spills a sum.
+INLINE Floats dot(Floats sum, Operand input, Operand weights) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(input), "x"(weights));
+  return sum;
+}
+
+INLINE Words upper_halves(Words pairs) {
+  static constexpr Words MASK = Words{} + 0xffff0000;
+  asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(MASK));
+  return pairs;
+}
+#else
 INLINE Floats dot(Floats sum, Operand input, Operand weights) { return multiply_add(input, weights, sum); }
+INLINE Words upper_halves(Words pairs) { return pairs & 0xffff0000; }
+#endif
 
 INLINE Halves narrow(Floats values) {
   const Words bits = (Words)values;
@@ -16,7 +33,7 @@ INLINE Halves narrow(Floats values) {
 
 INLINE Operand bf16_operand(const uint8_t* pairs, int step) {
   const Words both = load<Words>(pairs);
-  return (Floats)(step == 0 ? both << 16 : both & 0xffff0000);
+  return (Floats)(step == 0 ? both << 16 : upper_halves(both));
 }
 
 // Both steps hold values that BF16 represents exactly.

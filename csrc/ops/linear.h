@@ -10,6 +10,10 @@ constexpr int FEW_ROWS = 48;                  // up to here memory is the limit,
 constexpr int SHORT_CHUNK = 256;
 constexpr int STREAM_LEAD = 5 << 10;  // how far a lone tile prefetches
 constexpr int PITCH = PANEL_STRIPS * LINE;
+// Inputs that need widening are staged chunk by chunk, at a stride that the compiler knows: with sixteen registers
+// it has none to spare for addresses.
+constexpr bool WIDENS_INPUTS = sizeof(Input) != sizeof(Bf16);
+constexpr int STAGED_STRIDE = MAX_CHUNK + 16;
 
 template <class Format>
 constexpr int64_t panel_bytes(int64_t depth) {
@@ -44,7 +48,8 @@ __attribute__((noinline)) void run_pass(Pass& pass, int64_t first_strip) {
     const uint8_t* strips[STRIPS];
     UNROLL for (int strip = 0; strip < STRIPS; ++strip)
       strips[strip] = pass.weights + panel_bytes<Format>(at) + (first_strip + strip) * LINE;
-    tile.template multiply<Format, PITCH>(pass.inputs + at, pass.input_stride, strips, depth, ahead);
+    const int64_t stride = WIDENS_INPUTS ? STAGED_STRIDE : pass.input_stride;
+    tile.template multiply<Format, PITCH>(pass.inputs + at, stride, strips, depth, ahead);
   };
   if (!pass.scales) {
     pass.is_first ? tile.clear() : tile.read(sums, PANEL);
@@ -60,9 +65,12 @@ __attribute__((noinline)) void run_pass(Pass& pass, int64_t first_strip) {
       UNROLL for (int strip = 0; strip < STRIPS; ++strip) prefetch(address_of(scales) + 4 * PITCH + strip * LINE);
       tile.clear();
       multiply(at, smaller(pass.group, pass.depth - at));
+      Floats factors[STRIPS * PARTS];
+      UNROLL for (int vector = 0; vector < STRIPS * PARTS; ++vector) factors[vector] = load<Floats>(scales + vector * LANES);
+      asm volatile("" : "+r"(sums) : : "memory");  // the totals stay in memory: the tile needs every register
       tile.each([&](Floats& sum, int row, int column) INLINE_LAMBDA {
         float* total = sums + row * PANEL + column;
-        store(total, multiply_add(sum, load<Floats>(scales + column), load<Floats>(total)));
+        store(total, multiply_add(sum, factors[column / LANES], load<Floats>(total)));
       });
     }
   }
@@ -115,7 +123,9 @@ class Product {
 
   int64_t tasks() const { return blocks_ * columns_; }
 
-  size_t scratch_bytes() const { return sizeof(LinearScratch) + (WIDENS_INPUTS ? block_rows_ * staged_stride() * 4 : 0); }
+  size_t scratch_bytes() const {
+    return sizeof(LinearScratch) + WIDENS_INPUTS * divide_up(matrix_.depth, chunk_) * block_rows_ * STAGED_STRIDE * 4;
+  }
 
   void run(int64_t task, LinearScratch& scratch) const {
     const int64_t block = task / columns_, first_row = block * block_rows_, rows = smaller(block_rows_, rows_ - first_row);
@@ -125,12 +135,13 @@ class Product {
     const bool widens = IS_QUANTIZED && rows > DIRECT_ROWS;
 
     Pass pass;
-    const Input* inputs = block_inputs(block, rows, scratch, pass.input_stride);
+    pass.input_stride = WIDENS_INPUTS ? STAGED_STRIDE : op_.in.stride / sizeof(Input);
     pass.group = matrix_.group;
     pass.ahead.pace = divide_up((widens ? PITCH * Format::BITS / 16 : PITCH) / strips, tiles);
     for (int64_t at = 0; at < matrix_.depth; at += chunk_) {
       pass.depth = smaller(chunk_, matrix_.depth - at);
       pass.is_first = at == 0;
+      const Input* inputs = chunk_inputs(block, rows, at, scratch);
       const bool is_last = at + pass.depth == matrix_.depth;
       const int64_t group = panel * groups_ + at / matrix_.group;
       pass.scales = groups_ > 1 ? matrix_.scales + group * PANEL + within * FL_STRIP : nullptr;
@@ -143,7 +154,7 @@ class Product {
         }
       for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
         const int64_t height = divide_up(rows - row, tiles - tile);
-        pass.inputs = inputs + row * pass.input_stride + at;
+        pass.inputs = inputs + row * pass.input_stride;
         pass.sums = scratch.sums[chunk_ >= matrix_.depth ? 0 : row];
         if (is_last) prefetch_outputs(first_row + row, height, first_strip, strips);
         if (IS_QUANTIZED && !widens)
@@ -154,25 +165,19 @@ class Product {
         row += height;
       }
     }
+    scratch.staged_block = block;
   }
 
  private:
   static constexpr bool IS_QUANTIZED = Format::BITS < 16;
-  static constexpr bool WIDENS_INPUTS = sizeof(Input) != sizeof(Bf16);
 
-  int64_t staged_stride() const { return round_up(matrix_.depth, 32) + 16; }
-
-  const Input* block_inputs(int64_t block, int64_t rows, LinearScratch& scratch, int64_t& stride) const {
-    if constexpr (!WIDENS_INPUTS) {
-      stride = op_.in.stride / sizeof(Input);
-      return row_of<Input>(op_.in, block * block_rows_);
-    }
-    Input* staged = reinterpret_cast<Input*>(&scratch + 1);
-    stride = staged_stride();
+  const Input* chunk_inputs(int64_t block, int64_t rows, int64_t at, LinearScratch& scratch) const {
+    if constexpr (!WIDENS_INPUTS) return row_of<Input>(op_.in, block * block_rows_) + at;
+    Input* staged = reinterpret_cast<Input*>(&scratch + 1) + at / chunk_ * rows * STAGED_STRIDE;
     if (scratch.staged_block != block)
       for (int64_t row = 0; row < rows; ++row)
-        stage_inputs(staged + row * stride, row_of<Bf16>(op_.in, block * block_rows_ + row), matrix_.depth);
-    scratch.staged_block = block;
+        stage_inputs(staged + row * STAGED_STRIDE, row_of<Bf16>(op_.in, block * block_rows_ + row) + at,
+                     smaller(chunk_, matrix_.depth - at));
     return staged;
   }
 
@@ -218,7 +223,7 @@ void run_product(Pool& pool, const FlLinear& op, int64_t rows) {
   const Product<Format> product(op, rows, pool.threads());
   pool.reserve_private(product.scratch_bytes());
   const auto scratch = [&](int thread) { return reinterpret_cast<LinearScratch*>(pool.private_scratch(thread)); };
-  if (sizeof(Input) != sizeof(Bf16))
+  if (WIDENS_INPUTS)
     for (int thread = 0; thread < pool.threads(); ++thread) scratch(thread)->staged_block = -1;
   parallel_for(pool, product.tasks(), [&](int64_t task, int thread) { product.run(task, *scratch(thread)); });
 }

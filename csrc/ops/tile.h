@@ -8,7 +8,7 @@ constexpr int LINE = FL_LINE;
 constexpr int TILE_ROWS = ACCUMULATORS / PARTS < 6 ? ACCUMULATORS / PARTS : 6;
 
 constexpr int strips_at_once(int rows) {
-  const int fit = ACCUMULATORS / (rows * PARTS);
+  const int fit = (ACCUMULATORS - (rows == 3)) / (rows * PARTS);  // three rows of inputs take one register more
   return fit >= PANEL_STRIPS ? PANEL_STRIPS : fit >= 2 ? 2 : 1;
 }
 
@@ -26,14 +26,22 @@ constexpr int64_t strip_bytes(int64_t depth) {
 INLINE uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address)); }
 
+// Hides a value's history, or the compiler keeps a separate counter for each address derived from it, and spills them.
+template <class Value>
+INLINE void conceal(Value& value) {
+  asm("" : "+r"(value));
+}
+
 // Prefetches one stream, `pace` bytes for every line that a tile reads, so that memory works while the tile does.
 struct Ahead {
   uintptr_t address;
   int64_t pace;
 
+  template <int LINES>
   INLINE void advance() {
-    prefetch(address);
-    address += pace;
+    UNROLL for (int line = 0; line < LINES; ++line) prefetch(address + line * LINE);
+    address += LINES * pace;
+    conceal(address);
   }
 };
 
@@ -64,24 +72,40 @@ struct Tile {
   template <class Format, int PITCH>
   INLINE void multiply(const Input* inputs, int64_t stride, const uint8_t* const* strips, int64_t depth, Ahead& ahead) {
     constexpr int LINE_DEPTH = LINE / strip_bytes<Format>(1);
-    for (int64_t at = 0, offset = 0; at < depth; at += LINE_DEPTH, offset += PITCH) {
-      UNROLL for (int strip = 0; strip < STRIPS; ++strip) ahead.advance();
+    const Input* const end = inputs + depth;
+    for (int64_t offset = 0; inputs < end; inputs += LINE_DEPTH, offset += PITCH) {
+      conceal(inputs);
+      conceal(offset);
+      ahead.advance<STRIPS>();
       UNROLL for (int unit = 0; unit < LINE_DEPTH; unit += Format::DEPTH)
-        add_unit(Format{}, inputs + at + unit, stride, strips, offset + strip_bytes<Format>(unit));
+        add_unit(Format{}, inputs + unit, stride, strips, offset + strip_bytes<Format>(unit));
     }
   }
 
  private:
   INLINE void add_unit(Bf16Weights, const Input* inputs, int64_t stride, const uint8_t* const* strips, int64_t offset) {
     UNROLL for (int step = 0; step < 2 / STEP_DEPTH; ++step) {
-      Operand weights[VECTORS];
-      UNROLL for (int vector = 0; vector < VECTORS; ++vector)
-        weights[vector] = bf16_operand(strips[vector / PARTS] + offset + vector % PARTS * LANES * 4, step);
-      UNROLL for (int row = 0; row < ROWS; ++row) {
-        const Operand input = broadcast(inputs + row * stride + step);
-        UNROLL for (int vector = 0; vector < VECTORS; ++vector)
-          sums[row][vector] = dot(sums[row][vector], input, weights[vector]);
+      const auto weights = [&](int vector) INLINE_LAMBDA {
+        return bf16_operand(strips[vector / PARTS] + offset + vector % PARTS * LANES * 4, step);
+      };
+      // The shorter side waits in registers while the longer one passes through.
+      Operand held[ROWS < VECTORS ? ROWS : VECTORS];
+      if constexpr (ROWS < VECTORS) {
+        UNROLL for (int row = 0; row < ROWS; ++row) held[row] = broadcast(inputs + row * stride + step);
+        UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+          const Operand passing = weights(vector);
+          UNROLL for (int row = 0; row < ROWS; ++row) sums[row][vector] = dot(sums[row][vector], held[row], passing);
+        }
+      } else {
+        UNROLL for (int vector = 0; vector < VECTORS; ++vector) held[vector] = weights(vector);
+        UNROLL for (int row = 0; row < ROWS; ++row) {
+          const Operand passing = broadcast(inputs + row * stride + step);
+          UNROLL for (int vector = 0; vector < VECTORS; ++vector)
+            sums[row][vector] = dot(sums[row][vector], passing, held[vector]);
+        }
       }
+      // Or the compiler keeps this step's lines for the next, in registers that it does not have.
+      if constexpr (STEP_DEPTH == 1) conceal(offset);
     }
   }
 

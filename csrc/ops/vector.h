@@ -17,16 +17,20 @@ constexpr int PARTS = FL_STRIP / LANES;  // vectors across one strip
 constexpr float MINUS_INFINITY = -__builtin_inff();
 constexpr float LOG2_E = 1.4426950408889634f;
 
+// Not memcpy: through it GCC holds a sum as an integer vector too, and the copies between the two spill.
+template <class Value>
+struct __attribute__((packed, may_alias)) Unaligned {
+  Value value;
+};
+
 template <class Value>
 INLINE Value load(const void* from) {
-  Value value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<Value>*>(from)->value;
 }
 
 template <class Value>
 INLINE void store(void* to, Value value) {
-  __builtin_memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<Value>*>(to)->value = value;
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }

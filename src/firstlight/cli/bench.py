@@ -19,7 +19,7 @@ from firstlight.engine.source import Finder
 from firstlight.engine.start import start
 from firstlight.errors import Cause, StartError
 from firstlight.hardware import host
-from firstlight.kernels.cpu.limits import measure_limits
+from firstlight.kernels.cpu.limits import LimitMeter
 from firstlight.kernels.ops import Program
 from firstlight.models.model import Model
 from firstlight.server.address import listen, url_of
@@ -34,6 +34,7 @@ FLAGS = {
     "rounds N": "Figures are medians over this many rounds; 3 by default.",
     "json": "Print JSON.",
 }
+LIMIT_READINGS = 11
 COLUMNS = {
     "time_to_first_token_ms": ("first token", "{:,.1f} ms"),
     "time_between_tokens_ms": ("between tokens", "{:,.1f} ms"),
@@ -74,10 +75,11 @@ def _other_server(settings: Settings, url: str) -> Subject:
 def _report(subject: Subject, settings: Settings, workloads: tuple[Workload, ...], rounds: int) -> dict[str, Any]:
     subject.client.complete(subject.name, 16, 4)
     threads, results = settings.threads or host.usable_cores(), []
+    meter = LimitMeter(threads, subject.kernel) if subject.program else None
     for workload in workloads:
         figures = measure(subject.client, subject.name, workload, rounds)
-        if subject.program:
-            limits = measure_limits(threads, subject.kernel)  # each time, since a shared machine's limits drift
+        if subject.program and meter:
+            limits = meter.read(LIMIT_READINGS)
             figures |= fractions(subject.program, workload, figures, limits)
             figures |= {f"limit_{name}": value for name, value in vars(limits).items()}
         results.append(vars(workload) | figures)

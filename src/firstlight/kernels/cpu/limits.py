@@ -2,8 +2,10 @@
 
 import statistics
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +15,6 @@ from firstlight.kernels.cpu.memory import Arena
 
 STREAMED_BYTES = 1 << 30  # well beyond any cache
 SPIN_ROUNDS = 3_000_000
-REPEATS = 11
 
 
 @dataclass(frozen=True)
@@ -23,23 +24,24 @@ class MachineLimits:
 
 
 def _rate(work: Callable[[], float]) -> float:
-    def once() -> float:
-        began = time.perf_counter()
-        return work() / (time.perf_counter() - began)
-
-    return statistics.median(once() for _ in range(REPEATS))
+    began = time.perf_counter()
+    return work() / (time.perf_counter() - began)
 
 
-def measure_limits(threads: int, kernel: str | None = None) -> MachineLimits:
-    names = [kernel.removeprefix("cpu.")] if kernel else abi.INSTRUCTION_SETS
-    library, kernels = abi.library(), next(filter(None, map(abi.kernel_set, names)))
-    memory = Arena().zeros((min(STREAMED_BYTES, host.available_memory()[0] // 4),), np.uint8)
-    memory[:] = 1
-    pool = library.fl_pool_create(threads)
-    try:
-        return MachineLimits(
-            _rate(lambda: library.fl_stream(pool, kernels, memory.ctypes.data, len(memory))),
-            _rate(lambda: library.fl_spin(pool, kernels, SPIN_ROUNDS)),
+class LimitMeter:
+    """On a shared machine the limits drift by the second, so take readings right beside what they are to judge."""
+
+    def __init__(self, threads: int, kernel: str | None = None) -> None:
+        names = [kernel.removeprefix("cpu.")] if kernel else abi.INSTRUCTION_SETS
+        self._library, self._kernels = abi.library(), next(filter(None, map(abi.kernel_set, names)))
+        self._memory = Arena().zeros((min(STREAMED_BYTES, host.available_memory()[0] // 4),), np.uint8)
+        self._memory[:] = 1
+        self._pool = self._library.fl_pool_create(threads)
+        weakref.finalize(self, self._library.fl_pool_destroy, self._pool)
+
+    def read(self, repeats: int = 1) -> MachineLimits:
+        stream = partial(
+            self._library.fl_stream, self._pool, self._kernels, self._memory.ctypes.data, len(self._memory)
         )
-    finally:
-        library.fl_pool_destroy(pool)
+        spin = partial(self._library.fl_spin, self._pool, self._kernels, SPIN_ROUNDS)
+        return MachineLimits(*(statistics.median(_rate(work) for _ in range(repeats)) for work in (stream, spin)))

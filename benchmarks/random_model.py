@@ -1,0 +1,128 @@
+"""Writes a checkpoint with a published model's shape and random weights, for measuring speed.
+
+python benchmarks/random_model.py qwen3-0.6b FOLDER [--format fp8] [--layers 4]
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from firstlight.checkpoint.config import Config
+from firstlight.checkpoint.tensors import DTYPES
+from firstlight.checkpoint.weights import DeclaredWeights
+from firstlight.kernels.floats import Array, to_bfloat16
+from firstlight.kernels.weights import Matrix, Vector
+from firstlight.models.builder import Builder
+from firstlight.models.decoder import build_decoder
+from firstlight.models.sharding import Shard
+from firstlight.models.spec import read_spec
+
+QWEN3 = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "dtype": "bfloat16",
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "head_dim": 128,
+    "rope_theta": 1e6,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+}
+SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+SHAPES: dict[str, dict[str, Any]] = {
+    name: QWEN3 | dict(zip(SIZES, sizes, strict=True)) | {"tie_word_embeddings": tied}
+    for name, sizes, tied in (
+        ("qwen3-0.6b", (28, 1024, 3072, 16, 8), True),
+        ("qwen3-4b", (36, 2560, 9728, 32, 8), True),
+        ("qwen3-8b", (36, 4096, 12288, 32, 8), False),
+    )
+}
+FORMATS: dict[str, dict[str, Any] | None] = {
+    "bf16": None,
+    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+}
+POOL = 10_000_019  # values are windows onto one pool, because drawing billions takes minutes
+SPREAD = 0.02
+
+
+class Tensors(DeclaredWeights):
+    """Lists the tensors that a model asks for, each with a way to make it."""
+
+    def __init__(self, form: str) -> None:
+        super().__init__(None)
+        self.entries: dict[str, tuple[str, tuple[int, ...], Callable[[], Array]]] = {}
+        self._form, self._random = form, np.random.default_rng(0)
+        self._floats = to_bfloat16(self._random.normal(0, SPREAD, (1, POOL)))[0]
+        self._fp8 = self._random.integers(0, 256, POOL, np.uint8) & 0xBF  # finite, and below 2
+
+    def _drawn(self, name: str, dtype: str, pool: Array, *shape: int) -> None:
+        self.entries[name] = dtype, shape, lambda: np.resize(pool[self._random.integers(POOL // 2) :], shape)
+
+    def _filled(self, name: str, value: float, *shape: int) -> None:
+        self.entries[name] = "BF16", shape, lambda: to_bfloat16(np.full((1, math.prod(shape)), value))
+
+    def linear(self, module: str, outputs: int, inputs: int) -> Matrix:
+        if self._form == "bf16" or not module.endswith("_proj"):
+            return self.table(f"{module}.weight", outputs, inputs)
+        self._drawn(f"{module}.weight", "F8_E4M3", self._fp8, outputs, inputs)
+        self._filled(f"{module}.weight_scale_inv", 2 * SPREAD, -(-outputs // 128), -(-inputs // 128))
+        return super().linear(module, outputs, inputs)
+
+    def table(self, name: str, *shape: int) -> Matrix:
+        self._drawn(name, "BF16", self._floats, *shape)
+        return super().table(name, *shape)
+
+    def vector(self, name: str, length: int) -> Vector:
+        self._filled(name, 1, length)
+        return super().vector(name, length)
+
+    def save(self, path: Path) -> None:
+        header, end = {}, 0
+        for name, (dtype, shape, _) in self.entries.items():
+            start, end = end, end + math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+        text = json.dumps(header | {"__metadata__": {"format": "pt"}}).encode()
+        text += b" " * (-len(text) % 64)
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for *_, make in self.entries.values():
+                make().tofile(file)
+
+
+def _write_tokenizer(folder: Path) -> None:
+    spellings = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({spelling: token for token, spelling in enumerate(spellings)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_model(config: dict[str, Any], folder: Path, form: str = "bf16") -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = Tensors(form)
+    build_decoder(Builder(tensors, Shard()), read_spec(Config(config)))
+    tensors.save(folder / "model.safetensors")
+    quantization = {"quantization_config": FORMATS[form]} if FORMATS[form] else {}
+    (folder / "config.json").write_text(json.dumps(config | quantization, indent=2))
+    _write_tokenizer(folder)
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--format", choices=FORMATS, default="bf16")
+    parser.add_argument("--layers", type=int, help="fewer than the model has")
+    given = parser.parse_args()
+    layers = {"num_hidden_layers": given.layers} if given.layers else {}
+    write_model(SHAPES[given.shape] | layers, given.folder, given.format)
+
+
+if __name__ == "__main__":
+    main()
