@@ -14,7 +14,7 @@ from array import array
 
 import numpy as np
 
-from firstlight.bench.fractions import op_work
+from firstlight.bench.fractions import op_work, screened
 from firstlight.config.resolve import resolve
 from firstlight.engine.start import Started, start
 from firstlight.kernels import ops
@@ -42,9 +42,11 @@ def profile(started: Started, case: str, seconds: float, draw: Draw, meter: Limi
     if cached:
         runner.step(filler.build())
     batch = builder.build()
-    runner.step(batch)
+    for _ in range(9 if sequences == new == 1 else 1):  # the output layer's int8 copy takes eight steps to make
+        runner.step(batch)
     walls, rounds, began = [], [], time.perf_counter()
-    works = np.array([op_work(op, sequences, new, cached) for op in program.ops])
+    halved = None if draw.temperature else screened(program, started.plan.kernels["linear"], sequences)
+    works = np.array([op_work(op, sequences, new, cached, halved) for op in program.ops])
     labels = np.array([label(op) for op in program.ops])
     groups = {"all ops": labels != ""} | {name: labels == name for name in labels}
     while len(rounds) < 5 or time.perf_counter() - began < seconds:

@@ -50,12 +50,20 @@ struct FlNorm {
   double eps;
 };
 
+// Room for the int8 copy of an output layer, which the kernels fill. All null for any other layer.
+struct FlScreen {
+  int8_t* codes;  // [panels][depth / 2][64][2]
+  float* facts;   // [panels][3][64]
+  int64_t* built_panels;
+};
+
 struct FlLinear {
   FlBuffer in, out;
   FlMatrix matrix;
   const float* bias;
   int64_t gated;       // strips alternate between gate and up
   int64_t accumulate;  // add to `out`
+  FlScreen screen;
 };
 
 struct FlRope {

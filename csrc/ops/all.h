@@ -9,6 +9,11 @@
 #include "rope.h"
 #include "attention.h"
 #include "sample.h"
+#ifdef __AVX2__  // narrower vectors are bound by arithmetic, so reading less would gain them nothing
+#include "screen.h"
+#else
+constexpr auto linear_or_screened = linear;
+#endif
 #include "limits.h"
 // clang-format on
 
@@ -21,7 +26,7 @@ void untyped(Pool& pool, const void* arguments, const FlBatch& batch) {
 constexpr KernelSet KERNELS = {{
     untyped<FlEmbed, embed>,
     untyped<FlNorm, norm>,
-    untyped<FlLinear, linear>,
+    untyped<FlLinear, linear_or_screened>,
     untyped<FlRope, rope>,
     untyped<FlAttention, attention>,
     untyped<FlSelect, select_rows>,

@@ -218,14 +218,20 @@ class Product {
   int64_t groups_, blocks_, block_rows_, task_strips_, columns_, chunk_, lead_;
 };
 
-template <class Format>
-void run_product(Pool& pool, const FlLinear& op, int64_t rows) {
-  const Product<Format> product(op, rows, pool.threads());
+// Runs task `task_at(index)` of the product for each index below `count`.
+template <class Format, class TaskAt>
+void run_tasks(Pool& pool, const Product<Format>& product, int64_t count, const TaskAt& task_at) {
   pool.reserve_private(product.scratch_bytes());
   const auto scratch = [&](int thread) { return reinterpret_cast<LinearScratch*>(pool.private_scratch(thread)); };
   if (WIDENS_INPUTS)
     for (int thread = 0; thread < pool.threads(); ++thread) scratch(thread)->staged_block = -1;
-  parallel_for(pool, product.tasks(), [&](int64_t task, int thread) { product.run(task, *scratch(thread)); });
+  parallel_for(pool, count, [&](int64_t index, int thread) { product.run(task_at(index), *scratch(thread)); });
+}
+
+template <class Format>
+void run_product(Pool& pool, const FlLinear& op, int64_t rows) {
+  const Product<Format> product(op, rows, pool.threads());
+  run_tasks(pool, product, product.tasks(), [](int64_t task) { return task; });
 }
 
 void linear(Pool& pool, const FlLinear& op, const FlBatch& batch) {

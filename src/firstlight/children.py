@@ -5,7 +5,17 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
+
+_WATCHER = """
+import contextlib, signal, sys
+sys.stdin.read()
+for handle in sys.argv[1:]:
+    with contextlib.suppress(OSError):
+        signal.pidfd_send_signal(int(handle), signal.SIGKILL)
+"""
+_watchers: list["subprocess.Popen[bytes]"] = []
 
 
 def python_command(module: str) -> list[str]:
@@ -26,3 +36,26 @@ def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     return f"was killed by {signal.Signals(-status).name}"
+
+
+def descendants() -> set[int]:
+    parents = {}
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parents[int(status.parent.name)] = int(status.read_text().rpartition(")")[2].split()[1])
+    found, generation = set[int](), {os.getpid()}
+    while generation := {pid for pid, parent in parents.items() if parent in generation}:
+        found |= generation
+    return found
+
+
+def end_with_this_process(pids: set[int]) -> None:
+    """Leaves a watcher that kills these descendants once this process is gone, however it went."""
+    handles = []
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            handles.append(os.pidfd_open(pid))  # unlike a pid, it can never come to mean another process
+    command = [sys.executable, "-I", "-S", "-c", _WATCHER, *map(str, handles)]
+    _watchers.append(subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=handles, start_new_session=True))
+    for handle in handles:
+        os.close(handle)

@@ -77,11 +77,22 @@ class EngineError(FirstlightError, RuntimeError):
     """A request was valid, but the engine could not finish it."""
 
 
-def explain_unforeseen(error: Exception) -> StartError:
+class LinkError(EngineError):
+    """A rank lost its connection to the others, which is usually the echo of another rank's failure."""
+
+
+def explain_unforeseen(error: BaseException) -> StartError:
     detail = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+    if isinstance(error, LinkError):
+        fix = "check that the machines reach each other; NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME name the interface"
+        others = "on GPUs, give /dev/shm 1 GiB (docker: --shm-size 1g), or try NCCL_P2P_DISABLE=1"
+        return StartError(Cause.NCCL_COMMUNICATION, f"The link to the other ranks failed: {error}", fix, others)
     if isinstance(error, MemoryError):
         fixes = "close other programs, or raise this one's memory limit", "or pass a smaller --kv-cache-memory-bytes"
         return StartError(Cause.HOST_OUT_OF_MEMORY, f"The system ran out of memory. {detail}", *fixes)
+    if type(error).__name__ == "OutOfMemoryError":  # PyTorch's
+        fix = "lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs"
+        return StartError(Cause.GPU_OUT_OF_MEMORY, f"The GPU ran out of memory. {detail}", fix)
     if isinstance(error, ImportError):
         message = f"A package that firstlight needs is missing or broken. {detail}"
         return StartError(Cause.PACKAGE_VERSION_CONFLICT, message, "run `pip check`, or install into a new environment")

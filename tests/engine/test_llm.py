@@ -98,7 +98,7 @@ def test_a_reply_is_clipped_to_the_context_and_a_long_prompt_is_refused(llm):
     assert len(choice(llm, [5] * 250, **GREEDY, max_tokens=100).token_ids) == 6
     with pytest.raises(RequestError, match=r"maximum context length is 256 tokens.* 300 tokens"):
         llm.generate(["fine", [5] * 300])
-    assert not llm._engine.busy
+    assert not llm._engines[0].busy
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_preemption(tiny, kernel, caching):
     results = [
         [fingerprint(item) for item in llm.generate(prompts, params, use_tqdm=False)] for llm in (cramped, roomy)
     ]
-    assert cramped._engine.scheduler.preemptions > 0
+    assert cramped._engines[0].scheduler.preemptions > 0
     assert results[0] == results[1]
 
 

@@ -26,7 +26,7 @@ def test_drafts_change_no_bit_of_greedy_or_sampled_output(tiny, cramped):
         [fingerprint(item) for item in llm.generate(prompts, PARAMS, use_tqdm=False)] for llm in (plain, drafting)
     ]
     assert results[0] == results[1]
-    assert 30 < drafting._engine.stats.accepted_tokens < drafting._engine.stats.draft_tokens
+    assert 30 < drafting._engines[0].stats.accepted_tokens < drafting._engines[0].stats.draft_tokens
 
 
 def test_the_longest_match_supplies_the_drafts():

@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from firstlight.kernels import cases
 from firstlight.kernels.batch import NO_TOKEN
 from firstlight.kernels.reference import distribution
-from support.kernels import ALL, agree, load
+from firstlight.kernels.weights import Codes, Matrix
+from support.kernels import ALL, NATIVE, agree, load
 
 PLAIN = {"temperature": 1, "top_p": 1, "min_p": 0, "top_k": 0, "logprobs": -1, "target": -1, "mask": -1, "edits": 0}
 
@@ -69,3 +72,35 @@ def test_extreme_settings_end_at_the_best_token(kernel):
     assert draws(kernel, logits, temperature=0)[0] == [400]
     assert set(draws(kernel, logits, 50, temperature=1e-5)[0]) == {400, 401}
     assert set(draws(kernel, logits, 50, top_p=1e-30)[0]) == {400, 401}
+
+
+@pytest.mark.parametrize("kernel", NATIVE)
+@settings(max_examples=40)
+@given(
+    seed=st.integers(0, 2**32),
+    vocabulary=st.sampled_from([1, 63, 700, 5000]),
+    width=st.sampled_from([5, 64, 1100]),
+    top_k=st.sampled_from([1, 3, 64]),
+    temperature=st.sampled_from([0, 50]),
+    kind=st.sampled_from(["usual", "near ties", "outliers", "tiny", "huge", "negative", "zero", "nan"]),
+)
+def test_screening_the_output_layer_changes_no_draw(kernel, seed, vocabulary, width, top_k, temperature, kind):
+    random = np.random.default_rng(seed)
+    weights, inputs = random.normal(0, 1, (vocabulary, width)), random.normal(0, 1, (11, 4, width))
+    if kind == "near ties":  # closer than the int8 copy can tell apart
+        weights = weights[:1] + weights * 0.004
+    elif kind == "outliers":
+        weights[::3, 0], inputs[..., 1] = 300, 9000
+    elif kind == "negative":
+        weights, inputs = np.abs(weights), -np.abs(inputs)
+    elif kind == "nan":
+        weights[-1, -1] = np.nan
+    weights *= {"tiny": 1e-25, "huge": 1e25, "zero": 0}.get(kind, 1)
+    head = Matrix(vocabulary, width, lambda: Codes(weights.astype(np.float32)))
+    case = cases.head_case(random, head, [1] * 8 + [2, 3, 4], temperature=temperature, top_k=top_k)
+    screened = load(case, kernel)
+    case.program.outputs["logits"] = case.program.ops[0].out  # which needs them all
+    whole = load(case, kernel)
+    for batch, x in zip(case.batches, inputs, strict=True):
+        batch.inputs["x"] = x[: len(batch.tokens)].astype(np.float32)
+        assert screened.run(batch).samples.tokens.tolist() == whole.run(batch).samples.tokens.tolist()

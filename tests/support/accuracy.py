@@ -13,43 +13,54 @@ def random_prompts(lengths=(5, 70, 300), vocabulary=256):
 
 
 class Judge:
-    def __init__(self, folder):
+    def __init__(self, folder, loader="AutoModelForCausalLM"):
         import torch
-        from transformers import AutoModelForCausalLM
+        import transformers
 
         self.models = [
-            AutoModelForCausalLM.from_pretrained(folder, dtype=kind) for kind in (torch.float32, torch.bfloat16)
+            getattr(transformers, loader).from_pretrained(folder, dtype=kind)
+            for kind in (torch.float32, torch.bfloat16)
         ]
 
-    def logprobs(self, tokens):
+    def logprobs(self, tokens, **inputs):
         """Each token's logprob from the second on: in float32, and in BF16."""
         import torch
 
         ids = torch.tensor([tokens])
         with torch.inference_mode():
-            rows = [model(ids).logits[0, :-1].float().log_softmax(-1) for model in self.models]
+            rows = [model(ids, **inputs).logits[0, :-1].float().log_softmax(-1) for model in self.models]
         return [row.gather(1, ids[0, 1:, None])[:, 0].numpy() for row in rows]
 
-    def check(self, llm, prompts, new_tokens=40):
+    def check(self, llm, prompts, new_tokens=40, bound=BOUND):
         params = [
             SamplingParams(seed=seed, max_tokens=new_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=0)
             for seed in range(len(prompts))
         ]
-        return check_outputs(llm.generate(prompts, params, use_tqdm=False), lambda _, tokens: self.logprobs(tokens))
+        runs = []
+        for output in llm.generate(prompts, params, use_tqdm=False):
+            tokens = output.prompt_token_ids + output.outputs[0].token_ids
+            maps = output.prompt_logprobs[1:] + output.outputs[0].logprobs
+            runs.append((tokens, [entry[token].logprob for token, entry in zip(tokens[1:], maps, strict=True)]))
+        return self.compare(runs, new_tokens, bound)
+
+    def compare(self, runs, new_tokens, bound=BOUND):
+        """A run is tokens, and our logprobs from the second on. Returns the ratios of the mean errors."""
+        errors = {"prompt": [], "generated": []}
+        for index, (tokens, ours) in enumerate(runs):
+            exact, rounded = self.logprobs(tokens, **self.extra_inputs(index, tokens))
+            both = np.abs(np.stack([ours, rounded]) - exact)
+            errors["prompt"].append(both[:, :-new_tokens])
+            errors["generated"].append(both[:, -new_tokens:])
+        ratios = {name: float(np.divide(*np.concatenate(parts, axis=1).mean(1))) for name, parts in errors.items()}
+        assert all(ratio <= bound for ratio in ratios.values()), ratios
+        return ratios
+
+    def extra_inputs(self, index, tokens):
+        return {}
 
 
-def check_outputs(outputs, reference):
-    """`reference(index, tokens)` gives both of transformers' runs. Returns the ratios of the mean errors."""
-    errors = {"prompt": [], "generated": []}
-    for index, output in enumerate(outputs):
-        choice, split = output.outputs[0], len(output.prompt_token_ids) - 1
-        tokens = output.prompt_token_ids + choice.token_ids
-        maps = output.prompt_logprobs[1:] + choice.logprobs
-        ours = np.array([entry[token].logprob for token, entry in zip(tokens[1:], maps, strict=True)])
-        exact, rounded = reference(index, tokens)
-        both = np.abs(np.stack([ours, rounded]) - exact)
-        errors["prompt"].append(both[:, :split])
-        errors["generated"].append(both[:, split:])
-    ratios = {name: float(np.divide(*np.concatenate(parts, axis=1).mean(1))) for name, parts in errors.items()}
-    assert all(ratio <= BOUND for ratio in ratios.values()), ratios
-    return ratios
+def check_served(server, judge, prompts, new_tokens=40):
+    body = {"prompt": prompts, "max_tokens": new_tokens, "echo": True, "logprobs": 0, "seed": 0}
+    choices = server.post("/v1/completions", body | {"ignore_eos": True, "return_token_ids": True}).json()["choices"]
+    runs = [(item["prompt_token_ids"] + item["token_ids"], item["logprobs"]["token_logprobs"][1:]) for item in choices]
+    return judge.compare(runs, new_tokens)

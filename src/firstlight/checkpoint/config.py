@@ -1,14 +1,27 @@
 """config.json, in the spellings of both transformers 4 and 5."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any, TypeVar, get_args
 
 from firstlight.checkpoint.files import Json
+from firstlight.config.values import boolean
 from firstlight.errors import Cause, StartError
 
 Value = TypeVar("Value")
+KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "an object"}
+
+
+def _converted(value: Any, kind: Any) -> Any:
+    """Numbers and booleans may be written as text."""
+    if type(value) is kind:
+        return value
+    if get_args(kind) and isinstance(value, list):
+        return [_converted(item, get_args(kind)[0]) for item in value]
+    if kind is bool:
+        return boolean(value)
+    if kind in (int, float) and type(value) in (int, float, str) and (kind is float or float(value).is_integer()):
+        return kind(float(value))
+    raise ValueError(value)
 
 
 @dataclass(frozen=True)
@@ -21,9 +34,10 @@ class Config:
         if self.values.get(key) is None:
             return None
         try:
-            return msgspec.convert(self.values[key], kind, strict=False)
-        except msgspec.ValidationError as error:
-            raise self.invalid(key, str(error).replace("`", "").lower()) from error
+            value: Value = _converted(self.values[key], kind)
+        except (ValueError, OverflowError) as error:
+            raise self.invalid(key, f"expected {KIND_NAMES.get(kind, 'a list')}") from error
+        return value
 
     def get(self, key: str, default: Value) -> Value:
         value = self.optional(key, type(default))

@@ -1,12 +1,12 @@
 """Safetensors headers, checked before any weight is read, and tensors mapped from disk on demand."""
 
+import json
 import math
 import mmap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from firstlight.checkpoint.files import check_not_a_stand_in, corrupt, read_json, unreadable
@@ -16,6 +16,7 @@ from firstlight.kernels.floats import BFLOAT16, FLOAT8, FLOAT8_E5M2, POWER_OF_TW
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000
+MAX_AXES = 16
 DTYPES: dict[str, Any] = {
     "BF16": BFLOAT16,
     "F8_E4M3": FLOAT8,
@@ -27,10 +28,18 @@ DTYPES: dict[str, Any] = {
 }
 
 
-class _Entry(msgspec.Struct):
+class _Entry(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
+
+
+def _entry(name: str, fields: object) -> _Entry:
+    match fields:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(first), int(last)]}:
+            if len(shape) <= MAX_AXES and all(type(extent) is int and 0 <= extent < 2**48 for extent in shape):
+                return _Entry(dtype, tuple(shape), (first, last))
+    raise ValueError(f"the entry {name!r:.100} lacks a type, a shape or a place")
 
 
 @dataclass(frozen=True)
@@ -72,9 +81,8 @@ def _header_bytes(path: Path) -> tuple[bytes, int]:
 def read_header(path: Path) -> dict[str, Tensor]:
     header, size = _header_bytes(path)
     try:
-        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
-        entries = {name: msgspec.json.decode(raw[name], type=_Entry) for name in raw if name != "__metadata__"}
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        entries = {name: _entry(name, fields) for name, fields in json.loads(header).items() if name != "__metadata__"}
+    except (ValueError, RecursionError) as error:
         raise corrupt(path, f"has a damaged header: {error}") from error
     base = end = 8 + len(header)
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
@@ -83,7 +91,7 @@ def read_header(path: Path) -> dict[str, Tensor]:
             raise StartError(Cause.QUANTIZATION_UNSUPPORTED, message, "use the model's BF16 or FP8 checkpoint")
         first, last = (base + offset for offset in entry.data_offsets)
         length = math.prod(entry.shape) * np.dtype(DTYPES[entry.dtype]).itemsize
-        if first < end or last - first != length or any(extent < 0 for extent in entry.shape):
+        if first < end or last - first != length:
             raise corrupt(path, f"has a damaged header: the place of {name} does not match its shape")
         end = last
     if end > size:

@@ -59,7 +59,8 @@ def _own_server(settings: Settings) -> Iterator[Subject]:
     plan = started.plan
     with listen("127.0.0.1", 0) as listener, serving_in_background(started, listener):
         program = plan.model.program if plan.devices.target.device == "cpu" else None
-        yield Subject(Client(url_of(listener), None), settings.model_names[0], program, plan.devices.target.only)
+        kernel = plan.kernels.get("linear") if plan.devices.target.backend == "cpu" else None
+        yield Subject(Client(url_of(listener), None), settings.model_names[0], program, kernel)
 
 
 def _other_server(settings: Settings, url: str) -> Subject:
@@ -80,7 +81,7 @@ def _report(subject: Subject, settings: Settings, workloads: tuple[Workload, ...
         figures = measure(subject.client, subject.name, workload, rounds)
         if subject.program and meter:
             limits = meter.read(LIMIT_READINGS)
-            figures |= fractions(subject.program, workload, figures, limits)
+            figures |= fractions(subject.program, workload, figures, limits, subject.kernel)
             figures |= {f"limit_{name}": value for name, value in vars(limits).items()}
         results.append(vars(workload) | figures)
     return {"model": subject.name, "cpu": host.cpu_name(), "threads": threads, "rounds": rounds, "workloads": results}

@@ -1,19 +1,40 @@
 """firstlight selftest"""
 
+import os
+
 from firstlight.config.command_line import parse_command_line
-from firstlight.console import table
-from firstlight.engine.devices import choose_devices
+from firstlight.config.settings import Settings
+from firstlight.console import size_text, table
+from firstlight.engine.cross_check import compile_for, parse_architecture
+from firstlight.engine.devices import BFLOAT16_GPUS, choose_devices
+from firstlight.hardware.gpu_catalogue import shared_memory
 from firstlight.kernels import selection
-from firstlight.kernels.chains import SLOTS
+from firstlight.kernels.chains import SILU, SLOTS
+
+USAGE = "firstlight selftest [--device D] [--kernels K] [--dtype T] [--compile-for ARCH]"
+FLAGS = {
+    "compile-for ARCH": "Compile the Triton kernels that such a GPU would get, such as sm_120. It need not be here."
+}
 
 
-def run(arguments: list[str]) -> int:
-    settings, _ = parse_command_line(
-        "firstlight selftest [--device D] [--kernels K] [--dtype T]", arguments, None, False
-    )
-    devices = choose_devices(settings, {"bfloat16"}, grouped_scales=True, gpus=None)
+def _compile(settings: Settings, architecture: str) -> int:
+    os.environ.pop("TRITON_INTERPRET", None)
+    capability, failures = parse_architecture(architecture), 0
+    limit, backend = shared_memory(capability), "triton" if settings.kernels.startswith("triton") else "gpu"
+    if capability < BFLOAT16_GPUS:
+        print("This GPU has no bfloat16 arithmetic, so only float16 kernels would be chosen.")
+    for item in compile_for(capability, backend, settings.kv_cache_dtype == "fp8"):
+        failure = item.failure or "too much shared memory" * (item.shared_bytes > limit)
+        sizes = f"cubin {size_text(item.cubin_bytes):>8}  shared {item.shared_bytes:>7,} of {limit:,} bytes"
+        print(f"{'FAILED' if failure else 'ok':6} {item.dtype:9} {sizes}  {item.title}  {failure}".rstrip(), flush=True)
+        failures += bool(failure)
+    return int(failures > 0)
+
+
+def _probe(settings: Settings) -> int:
+    devices = choose_devices(settings, 1, {"bfloat16"})
     print(f"{devices.title}, {devices.target.dtype}", flush=True)
-    verdicts = selection.judge(SLOTS, devices.target, exhaustive=True)
+    verdicts = selection.judge(SLOTS + (SILU,) * (devices.target.backend != "cpu"), devices.target, exhaustive=True)
     first = {verdict.slot: verdict for verdict in reversed(verdicts) if verdict.serves}
     rows = [
         (item.slot, item.kernel, item.outcome, "chosen" if first.get(item.slot) is item else item.reason)
@@ -22,3 +43,8 @@ def run(arguments: list[str]) -> int:
     print(table([("op", "kernel", "result", ""), *rows]), flush=True)
     selection.chosen(verdicts, devices.target)
     return int(any(verdict.outcome == "failed" for verdict in verdicts))
+
+
+def run(arguments: list[str]) -> int:
+    settings, given = parse_command_line(USAGE, arguments, FLAGS, needs_model=False)
+    return _compile(settings, given["compile-for"]) if "compile-for" in given else _probe(settings)

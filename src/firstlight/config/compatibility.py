@@ -149,8 +149,8 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
     (
         "refused",
         "firstlight does not have this feature.",
-        """kv-cache-dtype=auto distributed-executor-backend data-parallel-size=1 distributed-timeout-seconds
-        allowed-local-media-path allowed-media-domains+ limit-mm-per-prompt mm-processor-kwargs language-model-only!""",
+        """allowed-local-media-path allowed-media-domains+
+        limit-mm-per-prompt mm-processor-kwargs language-model-only!""",
     ),
 ]
 

@@ -18,6 +18,8 @@ def option(default: Any, parse: Parser, about: str, *, secret: bool = False) -> 
 DTYPES = choice(
     "auto", "bfloat16", "float16", "float32", half="float16", float="float32", bf16="bfloat16", fp16="float16"
 )
+EXECUTORS = choice("mp", "ray", uni="mp", auto="mp")
+CACHE_TYPES = choice("auto", "fp8", "bfloat16", "float16", fp8_e4m3="fp8")
 TOOL_PARSERS = choice("hermes", "llama3_json", llama4_json="llama3_json", qwen25="hermes", qwen="hermes")
 REASONING_PARSERS = choice("qwen3", "none", deepseek_r1="qwen3")
 LOG_LEVELS = choice("debug", "info", "warning", "error", "critical", trace="debug", warn="warning")
@@ -41,7 +43,7 @@ class Settings:
     device: str = option(
         "auto", choice("auto", "cpu", "cuda", gpu="cuda"), "cpu, cuda, or auto: a GPU if there is one."
     )
-    kernels: str = option("auto", text, "Force a back end (cpu, torch) or one kernel set, such as cpu.avx2.")
+    kernels: str = option("auto", text, "Force a back end (cpu, torch, triton) or one kernel set, such as cpu.avx2.")
     threads: int | None = option(None, whole(1, 1024), "CPU threads; by default one a core, within affinity and quota.")
     cpu_cores: tuple[int, ...] = option((), values.cores, "Run on these cores, such as 0-7,16, one thread each.")
     attention_backend: str | None = option(None, text, "The attention kernel to try first on a GPU.")
@@ -50,11 +52,15 @@ class Settings:
     tensor_parallel_size: int = option(1, whole(1, 4096), "Split each layer over this many devices.")
     pipeline_parallel_size: int = option(1, whole(1, 4096), "Split the layers into this many stages.")
 
+    data_parallel_size: int = option(1, whole(1, 4096), "Run this many replicas behind the one address.")
+    distributed_executor_backend: str = option("mp", EXECUTORS, "Where ranks run: mp (this machine) or ray.")
+    distributed_timeout_seconds: float = option(300, whole(), "When a step over several ranks counts as hung.")
     # Memory and batching
     max_model_len: int | None = option(None, values.length, "The context length; by default the longest that fits.")
     allow_long_max_model_len: bool = option(False, boolean, "Allow a context longer than the model was trained on.")
     cpu_kv_cache_gib: int = option(0, whole(0), "The size of the KV cache on a CPU, in GiB.")
     kv_cache_memory_bytes: int | None = option(None, quantity, "The size of the KV cache, such as 4G.")
+    kv_cache_dtype: str = option("auto", CACHE_TYPES, "auto, or fp8 for a cache of half the size on a GPU.")
     gpu_memory_utilization: float = option(0.92, values.fraction, "The share of each GPU's memory to use.")
     max_num_seqs: int = option(256, whole(), "The most sequences in one step.")
     max_num_batched_tokens: int | None = option(None, quantity, "The most tokens in one step; 512 on a CPU.")

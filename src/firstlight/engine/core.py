@@ -48,7 +48,8 @@ class Engine:
         for generation in list(self._choices.get(request, ())):
             self._retire(generation)
 
-    def step(self) -> list[Delta]:
+    def launch(self) -> None:
+        """Give the workers as many batches as they take, without waiting for any."""
         while len(self._in_flight) < self.workers.depth and (chunks := self._schedule()):
             builder = BatchBuilder()
             for chunk in chunks:
@@ -57,6 +58,9 @@ class Engine:
                 builder.add(chunk.tokens, chunk.start, chunk.sequence.blocks, generation.draws(chunk))
             self.workers.submit(builder.build())
             self._in_flight.append(chunks)
+
+    def step(self) -> list[Delta]:
+        self.launch()
         return self._update(self._in_flight.popleft(), self.workers.collect()) if self._in_flight else []
 
     def _schedule(self) -> list[Chunk]:

@@ -9,6 +9,10 @@ from firstlight.engine.core import Engine
 from firstlight.engine.request import Delta, Request
 
 
+def _throw(error: Exception) -> None:
+    raise error
+
+
 class EngineLoop:
     """`publish` gets each step's deltas, and `fail` the error that ended the loop, both on the loop's thread."""
 
@@ -19,6 +23,7 @@ class EngineLoop:
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="firstlight-engine", daemon=True)
         self._thread.start()
+        engine.workers.watch(lambda error: self._inbox.put(partial(_throw, error)))
 
     def add(self, request: Request) -> None:
         self._inbox.put(partial(self._engine.add, request))

@@ -6,7 +6,8 @@ from firstlight.config.settings import Settings
 from firstlight.console import size_text
 from firstlight.engine.devices import Devices, Room
 from firstlight.errors import Cause, StartError
-from firstlight.kernels.backend import Capacity, Target
+from firstlight.kernels.backend import Capacity, Footprint, Target
+from firstlight.kernels.cpu.screen import screen_bytes, screened_layer
 from firstlight.kernels.ops import BLOCK_TOKENS, Program
 from firstlight.scheduler.scheduler import blocks_for
 
@@ -15,6 +16,8 @@ GPU_STEP_TOKENS = 8192
 SCORING_ROWS = 64  # logit rows in a step beyond one a sequence, for prompt logprobs
 HOST_RESERVE = 128 << 20  # the tokenizer, the server and requests
 GPU_RESERVE = 1 << 30  # the CUDA context, libraries' workspaces and graphs
+CUDA_CONTEXT = 512 << 20  # the part of that reserve which is gone before anything can be measured
+MOST_GRAPH_ROWS = 256
 LARGE_CACHE = 8 << 30  # by default a CPU's cache stops here, unless one context needs more
 
 
@@ -53,7 +56,14 @@ def _usage(program: Program, target: Target, room: Room, tokens: int, selected: 
         for buffer in program.buffers
     )
     reserve = HOST_RESERVE if target.device == "cpu" else GPU_RESERVE
+    reserve += screen_bytes(screened_layer(program)) if target.backend == "cpu" else 0
     return Usage(room, program.weight_bytes(target.float_bytes), activations + reserve, target.block_bytes(program))
+
+
+def _measured(usage: Usage, footprint: Footprint) -> Usage:
+    size = min(usage.room.size, footprint.used + footprint.free + CUDA_CONTEXT)
+    working = max(0, footprint.used - usage.weights) + GPU_RESERVE
+    return Usage(Room(size, usage.room.source), usage.weights, working, usage.block)
 
 
 def _more_memory(settings: Settings, target: Target) -> str:
@@ -100,7 +110,13 @@ def _cache_too_small(settings: Settings, target: Target, plan: MemoryPlan, conte
     return StartError(Cause.KV_CACHE_TOO_SMALL, message, *shorter, larger if sized else _more_memory(settings, target))
 
 
-def fit_memory(settings: Settings, programs: list[Program], devices: Devices, positions: int) -> MemoryPlan:
+def fit_memory(
+    settings: Settings,
+    programs: list[Program],
+    devices: Devices,
+    positions: int,
+    measured: list[Footprint] | None = None,
+) -> MemoryPlan:
     """All ranks get the number of blocks that the fullest one can hold."""
     target, context = devices.target, settings.max_model_len or positions
     tokens = settings.max_num_batched_tokens or (CPU_STEP_TOKENS if target.device == "cpu" else GPU_STEP_TOKENS)
@@ -109,10 +125,13 @@ def fit_memory(settings: Settings, programs: list[Program], devices: Devices, po
     selected = min(tokens, settings.max_num_seqs * (1 + drafts) + SCORING_ROWS)
     rooms = devices.rooms
     usages = [_usage(programs[rank % len(programs)], target, room, tokens, selected) for rank, room in enumerate(rooms)]
+    usages = list(map(_measured, usages, measured)) if measured else usages
     blocks, _, rank = min(
         (_blocks(settings, target, item, context), item.left, rank) for rank, item in enumerate(usages)
     )
-    plan = MemoryPlan(min(context, blocks * BLOCK_TOKENS), Capacity(tokens, selected, blocks), usages[rank])
+    context, replays = min(context, blocks * BLOCK_TOKENS), target.device != "cpu" and not settings.enforce_eager
+    graph_rows = min(settings.max_num_seqs, selected, MOST_GRAPH_ROWS) * replays
+    plan = MemoryPlan(context, Capacity(tokens, selected, blocks, context, graph_rows), usages[rank])
     if blocks == 0 or plan.context < (settings.max_model_len or 0):
         raise _cache_too_small(settings, target, plan, settings.max_model_len or BLOCK_TOKENS)
     return plan

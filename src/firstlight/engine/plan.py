@@ -2,15 +2,19 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
 
 from firstlight.config.settings import Settings
 from firstlight.console import listing
 from firstlight.engine.context import check_context
-from firstlight.engine.devices import Devices, choose_devices
+from firstlight.engine.devices import Devices, choose_devices, preferred_attention, rank_count
+from firstlight.engine.gpu_checks import FoundGpu
 from firstlight.engine.memory import MemoryPlan, fit_memory
-from firstlight.hardware.gpu_catalogue import GpuModel
 from firstlight.kernels import selection
-from firstlight.kernels.weights import Matrix
+from firstlight.kernels.backend import Footprint
+from firstlight.kernels.chains import slots_of
+from firstlight.kernels.ops import Program
+from firstlight.kernels.weights import Encoding, Matrix
 from firstlight.models.model import Model, Source
 from firstlight.models.sharding import Shard, all_shards
 from firstlight.models.spec import read_spec
@@ -31,6 +35,13 @@ class StartPlan:
     @property
     def kernels(self) -> dict[str, str]:
         return selection.chosen(self.verdicts, self.devices.target)
+
+    @property
+    def slots(self) -> list[str]:
+        return slots_of(self.model.program, self.devices.target)
+
+    def weight_bytes(self, shard: Shard) -> int:
+        return self.model.program_of(shard).weight_bytes(self.devices.target.float_bytes)
 
     @property
     def limits(self) -> Limits:
@@ -57,6 +68,12 @@ def _notices(settings: Settings, model: Model, devices: Devices, memory: MemoryP
         notices.append(
             f"{target.dtype} runs on PyTorch, which is slower than the native kernels. Drop --dtype for those."
         )
+    if settings.attention_backend and (target.device == "cpu" or not preferred_attention(settings)):
+        notices.append(
+            f"There is no attention back end {settings.attention_backend} here; the table names the one in use."
+        )
+    if devices.crowded:
+        notices.append("There are more ranks than cores, so they share cores, which is slow.")
     if model.widened:
         notices.append(
             f"Kept as floats, because a layer fused with them is stored otherwise: {listing(model.widened, 2)}."
@@ -66,20 +83,48 @@ def _notices(settings: Settings, model: Model, devices: Devices, memory: MemoryP
     return notices
 
 
-def draft_plan(settings: Settings, source: Source, gpus: list[GpuModel] | None = None) -> StartPlan:
-    """All but the kernels: the part that takes no time. Flags are checked against the config before any other file."""
+def weight_traits(programs: list[Program]) -> dict[str, bool]:
+    """The fields of a Target that describe the model."""
+    matrices = [item for program in programs for item in program.parts(Matrix) if item.encoding is Encoding.FP8]
+    return {
+        "grouped_scales": any(matrix.groups > 1 for matrix in matrices),
+        "ragged": any(matrix.outputs % 16 or matrix.inputs % 16 for matrix in matrices),
+    }
+
+
+def check_flags(settings: Settings, source: Source) -> tuple[list[Shard], list[str]]:
+    """Check them against the config, before any other file. Returns one replica's shards, and notices."""
     spec = read_spec(source.config)
     notices = check_context(settings, source.config, spec)
-    shards = all_shards(spec, settings.tensor_parallel_size, settings.pipeline_parallel_size)
+    return all_shards(spec, settings.tensor_parallel_size, settings.pipeline_parallel_size), notices
+
+
+def draft_plan(
+    settings: Settings, source: Source, gpus: list[FoundGpu] | None = None, devices: Devices | None = None
+) -> StartPlan:
+    """All but the kernels. The devices are this machine's, unless `gpus` describes others or they are known already."""
+    shards, notices = check_flags(settings, source)
     model = Model(source)
-    grouped_scales = any(matrix.groups > 1 for matrix in model.program.parts(Matrix))
-    devices = choose_devices(settings, model.float_types, grouped_scales, gpus)
-    memory = fit_memory(settings, [model.program_of(shard) for shard in shards], devices, spec.rotary.max_positions)
+    programs = [model.program_of(shard) for shard in shards]
+    devices = devices or choose_devices(settings, rank_count(settings), model.float_types, gpus)
+    devices = devices.with_fields(**weight_traits(programs))
+    memory = fit_memory(settings, programs, devices, model.spec.rotary.max_positions)
     notices += _notices(settings, model, devices, memory)
     return StartPlan(settings, source, model, devices, shards, memory, notices, [])
 
 
-def select_kernels(plan: StartPlan) -> StartPlan:
-    verdicts = selection.judge(plan.model.program.slots, plan.devices.target, elsewhere=plan.devices.elsewhere)
+def _judge_here(plan: StartPlan, ruled_out: list[selection.Verdict]) -> list[list[selection.Verdict]]:
+    kinds = {target.kind: target for target in reversed(plan.devices.targets)}
+    return [selection.judge(plan.slots, item, ruled_out, elsewhere=plan.devices.elsewhere) for item in kinds.values()]
+
+
+def select_kernels(plan: StartPlan, judge: selection.JudgeEverywhere | None = None) -> StartPlan:
+    verdicts = selection.agree(judge or partial(_judge_here, plan))
     selection.chosen(verdicts, plan.devices.target)
     return dataclasses.replace(plan, verdicts=verdicts)
+
+
+def refit(plan: StartPlan, measured: list[Footprint]) -> StartPlan:
+    """The plan, with what each rank really used in place of the estimate."""
+    programs, positions = [plan.model.program_of(shard) for shard in plan.shards], plan.model.spec.rotary.max_positions
+    return dataclasses.replace(plan, memory=fit_memory(plan.settings, programs, plan.devices, positions, measured))

@@ -65,6 +65,7 @@ def plan_json(plan: StartPlan) -> dict[str, Any]:
         "devices": len(plan.devices.rooms),
         "tensor_parallel_size": plan.settings.tensor_parallel_size,
         "pipeline_parallel_size": plan.settings.pipeline_parallel_size,
+        "data_parallel_size": plan.settings.data_parallel_size,
         "kernels": plan.kernels,
         "kernels_probed": not plan.devices.elsewhere,
         "passed_over": [dataclasses.asdict(verdict) for verdict in plan.verdicts if not verdict.serves],

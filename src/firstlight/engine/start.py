@@ -1,18 +1,20 @@
 """From settings to a running engine."""
 
-import os
+import contextlib
 from dataclasses import dataclass
+from functools import partial
 
 from firstlight.config.settings import Settings
-from firstlight.console import log, start_logging
+from firstlight.console import log, size_text, start_logging
+from firstlight.engine import ranks
 from firstlight.engine.core import Engine
 from firstlight.engine.intake import Intake
-from firstlight.engine.plan import StartPlan, draft_plan, select_kernels
+from firstlight.engine.plan import StartPlan, check_flags, draft_plan, refit, select_kernels
 from firstlight.engine.report import plan_table
 from firstlight.engine.source import Finder
 from firstlight.engine.text_kit import load_text_kit
-from firstlight.runner.runner import Runner
-from firstlight.workers.local import LocalWorker
+from firstlight.models.model import Model
+from firstlight.workers.base import Workers
 
 
 @dataclass(frozen=True)
@@ -22,18 +24,39 @@ class Started:
     engines: list[Engine]  # one a replica
 
 
+def _size_cache(plan: StartPlan, replicas: list[Workers]) -> StartPlan:
+    plan = refit(plan, [footprint for replica in replicas for footprint in replica.profile()])
+    for replica in replicas:
+        replica.settle(plan.memory.capacity)
+    memory = plan.memory
+    sizes = size_text(memory.cache_bytes), f"{memory.cache_tokens:,}", f"{memory.context:,}"
+    log.info("After a trial step: KV cache %s (%s tokens), context %s tokens.", *sizes)
+    return plan
+
+
 def start(settings: Settings, address: str | None = None) -> Started:
     start_logging(settings.log_level)
-    finder = Finder(settings)
-    if not finder.is_local:
-        draft_plan(settings, finder.declared)  # refuse what cannot work before a long download
-    plan = draft_plan(settings, finder.with_weights())
-    text = load_text_kit(settings, plan.source, finder.tokenizer_folder(), plan.model.spec.vocabulary)
-    plan = select_kernels(plan)
-    log.info("%s", plan_table(plan, address))
-    for notice in plan.notices:
-        log.warning("%s", notice)
-    if settings.cpu_cores:
-        os.sched_setaffinity(0, settings.cpu_cores)
-    runner = Runner(plan.model, plan.shards[0], plan.devices.target, plan.kernels, plan.memory.capacity)
-    return Started(plan, Intake(plan, text), [Engine(LocalWorker(runner), plan.limits, text, settings)])
+    finder, team, devices = Finder(settings), None, None
+    check_flags(settings, finder.declared)
+    ranks.check_extras(settings)
+    with contextlib.ExitStack() as on_failure:
+        if settings.distributed_executor_backend == "ray":
+            team, devices = ranks.join_cluster(settings, Model(finder.declared).float_types)
+            on_failure.callback(team.close)
+        if not finder.is_local:  # refuse what cannot work before a long download
+            devices = draft_plan(settings, finder.declared, devices=devices).devices
+        plan = draft_plan(settings, finder.with_weights(), devices=devices)
+        text = load_text_kit(settings, plan.source, finder.tokenizer_folder(), plan.model.spec.vocabulary)
+        plan = select_kernels(plan, partial(ranks.judge_on_nodes, plan, team) if team else None)
+        log.info("%s", plan_table(plan, address))
+        for notice in plan.notices:
+            log.warning("%s", notice)
+        if team is None and (team := ranks.start_processes(settings)):
+            on_failure.callback(team.close)
+        replicas = ranks.load_replicas(plan, team)
+        if plan.devices.target.device != "cpu":
+            plan = _size_cache(plan, replicas)
+        on_failure.pop_all()
+    if team:
+        team.serving = True
+    return Started(plan, Intake(plan, text), [Engine(replica, plan.limits, text, settings) for replica in replicas])

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from elftools.elf.elffile import ELFFile
-
 Span = tuple[int, int]  # an offset in the file, and a size
 _WEAK_VERSION, _GLOBAL_BINDING = 2, 1
 _SYMBOL = struct.Struct("<IBxH16x")
@@ -59,6 +57,8 @@ def read_elf(path: Path) -> Elf | None:
     if not os.path.isfile(path):
         return None
     try:
+        from elftools.elf.elffile import ELFFile
+
         with path.open("rb") as stream:
             return _parse(path, ELFFile(stream))
     except Exception:  # pyelftools raises all sorts on a damaged file

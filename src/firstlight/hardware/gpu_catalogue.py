@@ -28,8 +28,12 @@ _BY_CAPABILITY: dict[Capability, dict[str, int]] = {
     (12, 0): {"RTX-5090": 32108, "RTX-PRO-6000": 97249},
     (12, 1): {"GB10": 122570},
 }
+_SHARED_KIB: dict[Capability | None, int] = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163}
+_SHARED_KIB |= dict.fromkeys([(9, 0), (10, 0), (10, 3), (11, 0)], 227)
 GPU_MODELS = [
-    GpuModel(name, capability, mib * MIB) for capability, models in _BY_CAPABILITY.items() for name, mib in models.items()
+    GpuModel(name, capability, mib * MIB)
+    for capability, models in _BY_CAPABILITY.items()
+    for name, mib in models.items()
 ]
 
 
@@ -46,3 +50,8 @@ def find_gpu_model(name: str) -> GpuModel | None:
         return models.get(_key(name))
     usual, size = models[_key(sized[1])], int(sized[2]) * 2**30
     return usual if 0.9 < usual.memory / max(size, 1) <= 1.02 else GpuModel(name, usual.capability, int(size * 0.98))
+
+
+def shared_memory(capability: Capability | None) -> int:
+    """The most that one thread block may use, in bytes."""
+    return _SHARED_KIB.get(capability, 99 if (capability or (8, 6)) >= (8, 0) else 48) << 10

@@ -7,6 +7,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from firstlight.errors import Cause
 from firstlight.hardware.child import Answer, run_probe
 from firstlight.hardware.compatibility import cuda_major_of_driver
 from firstlight.hardware.gpu_catalogue import Capability, find_gpu_model
@@ -24,6 +25,12 @@ class DriverProblem(Enum):
     COMPAT_UNSUPPORTED = "CUDA's forward-compatibility library does not support this GPU"
     STUB = "the CUDA toolkit's stub library is loaded in place of the driver"
     BROKEN = "the NVIDIA driver does not work"
+
+    @property
+    def cause(self) -> Cause:
+        if self in (DriverProblem.MISMATCH, DriverProblem.FABRIC_NOT_READY):
+            return Cause.DRIVER_LIBRARY_MISMATCH
+        return Cause.DRIVER_TOO_OLD if self is DriverProblem.COMPAT_UNSUPPORTED else Cause.DRIVER_NOT_VISIBLE
 
 
 _NVML_PROBLEMS = {4: DriverProblem.NO_PERMISSION, 9: DriverProblem.NOT_LOADED, 18: DriverProblem.MISMATCH}

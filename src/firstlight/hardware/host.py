@@ -3,6 +3,8 @@
 import math
 import os
 import platform
+import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -51,6 +53,20 @@ def physical_cores(cpus: list[int], root: Path = ROOT) -> list[list[int]]:
     return list(cores.values())
 
 
+def split_cpus(cpus: list[int], ranks: int, root: Path = ROOT) -> list[tuple[int, ...]]:
+    """Whole cores for each rank, within one NUMA node where the ranks divide so. Empty if there are too few."""
+    nodes: dict[str, list[list[int]]] = {}
+    for core in physical_cores(cpus, root):
+        node = next(root.glob(f"sys/devices/system/cpu/cpu{core[0]}/node*"), root).name
+        nodes.setdefault(node, []).append(core)
+    groups = list(nodes.values())
+    if ranks % len(groups) or min(map(len, groups)) < ranks // len(groups):
+        groups = [[core for group in groups for core in group]]
+    each = ranks // len(groups)
+    shares = [group[len(group) * at // each : len(group) * (at + 1) // each] for group in groups for at in range(each)]
+    return [tuple(cpu for core in share for cpu in core) if all(shares) else () for share in shares]
+
+
 def usable_cores(root: Path = ROOT) -> int:
     """One thread a physical core, within the affinity mask and the quota: a throttled thread stalls the rest."""
     return max(1, int(min(len(physical_cores(allowed_cpus(), root)), cpu_quota(root))))
@@ -67,21 +83,26 @@ def _cgroup_room(folder: Path) -> float:
     return max(0, int(limit) - max(0, int(used) - cached))
 
 
+def _kibibytes(path: str, name: str) -> int | None:
+    found = re.search(rf"^{name}:\s*(\d+) kB", _read(ROOT / path), re.MULTILINE)
+    return int(found[1]) << 10 if found else None
+
+
 def _address_space_room() -> float:
-    import resource
-
-    import psutil
-
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    return math.inf if limit == resource.RLIM_INFINITY else max(0, limit - psutil.Process().memory_info().vms)
+    return (
+        math.inf if limit == resource.RLIM_INFINITY else max(0, limit - (_kibibytes("proc/self/status", "VmSize") or 0))
+    )
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def available_memory(root: Path = ROOT) -> tuple[int, str]:
     """The bytes that this process can still take, and what limits them."""
-    import psutil
-
     limits = [
-        (psutil.virtual_memory().available, "on this machine"),
+        (_kibibytes("proc/meminfo", "MemAvailable") or physical_memory(), "on this machine"),
         (_address_space_room(), "under ulimit -v"),
         *((_cgroup_room(folder), "under the cgroup's limit") for folder in _cgroup_folders("memory", root)),
     ]
@@ -96,3 +117,17 @@ def cpu_facts(root: Path = ROOT) -> dict[str, str]:
 
 def cpu_name() -> str:
     return cpu_facts().get("model name") or platform.machine()
+
+
+def cache_folder() -> Path:
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("FIRSTLIGHT_CACHE") or Path(shared) / "firstlight")
+
+
+def may_have_nvidia(root: Path = ROOT) -> bool:
+    """A glance for a GPU or its driver, which spares other machines the time of asking."""
+    folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), root / "usr/lib/wsl/lib"]
+    if any(os.path.exists(f"{folder}/{name}.so.1") for folder in folders for name in ("libcuda", "libnvidia-ml")):
+        return True
+    vendors = (_read(path) for path in root.glob("sys/bus/pci/devices/*/vendor"))
+    return any(root.glob("dev/nvidia*")) or (root / "dev/nvmap").exists() or "0x10de" in vendors

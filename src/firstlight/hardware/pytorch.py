@@ -4,10 +4,26 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from firstlight.errors import Cause
 from firstlight.hardware.child import Failure, run_probe
 from firstlight.hardware.fatbin import gpu_code
 from firstlight.hardware.gpus import Gpu, gpu_from_facts
 from firstlight.hardware.interpreter import Interpreter
+
+CUDA_LIBRARY = re.compile(r"lib(cu(dart|blas|dnn|fft|rand|solver|sparse|pti|file)|nv(rtc|JitLink|shmem|Tools)|nccl)")
+# The first that matches the failure's text names it.
+_IMPORT_FAILURES = {
+    r"(GLIBCXX|CXXABI|GLIBC)_[\d.]+' not found": Cause.SYSTEM_LIBRARY_TOO_OLD,
+    r"undefined symbol: _*(nccl|nv|cu)": Cause.CUDA_LIBRARY_CONFLICT,
+    r"undefined symbol: _Z\w*?(3c10|2at|5torch)": Cause.TORCH_ABI_MISMATCH,
+    CUDA_LIBRARY.pattern + r"\S* (cannot open|not found)": Cause.CUDA_RUNTIME_MISSING,
+    r"SIGILL": Cause.CPU_INSTRUCTION_UNSUPPORTED,
+    r"ModuleNotFoundError|cannot import name|(?i:numpy)": Cause.PACKAGE_VERSION_CONFLICT,
+}
+
+
+def import_cause(failure: Failure) -> Cause | None:
+    return next((cause for pattern, cause in _IMPORT_FAILURES.items() if re.search(pattern, failure.detail)), None)
 
 
 @dataclass(frozen=True)

@@ -171,3 +171,16 @@ def sample_case(random: Generator, vocabulary: int, rows: int) -> Case:
     batch = dataclasses.replace(_batch(random, Program(), [rows]), selected=selected, sampling=sampling)
     batch.inputs["logits"] = scores
     return Case(program, [batch])
+
+
+def head_case(random: Generator, head: Matrix, rows: Sequence[int], **settings: float) -> Case:
+    """An output layer and the draws from it, which are greedy unless `settings` say otherwise."""
+    x, logits = Buffer(head.inputs, selected=True), Buffer(head.outputs, wide=True, selected=True)
+    case = row_case(random, Program([ops.Linear(x, (head,), logits), ops.Sample(logits)], {"x": x}), rows)
+    for batch in case.batches:
+        draws = np.zeros(len(batch.tokens), SAMPLE_ROW)
+        for name, value in ({"top_p": 1, "logprobs": -1, "target": -1, "mask": -1} | settings).items():
+            draws[name] = value
+        draws["key"] = random.integers(0, 2**63, len(draws))
+        batch.selected, batch.sampling = _ints(range(len(draws))), Sampling(draws, NO_EDITS, NO_MASKS)
+    return case

@@ -1,34 +1,57 @@
 """Each op's kernels in order of preference, and the reasons for which one declines before it is tried."""
 
+from importlib.util import find_spec
+
 from firstlight.kernels.backend import Target
 from firstlight.kernels.cpu import abi
+from firstlight.kernels.ops import Linear, Program
 
 SLOTS = ("embed", "norm", "linear", "linear_fp8", "rope", "attention", "select", "sample")
+SILU = "silu"  # a slot of the PyTorch back ends alone, where a vendor's product cannot apply the gate itself
 NATIVE = tuple(f"cpu.{name}" for name in abi.INSTRUCTION_SETS)
 LAST_RESORT = "torch.plain"
 ON_GPU = {
     "norm": ("triton.norm",),
-    "linear": ("torch.cublas",),
+    "linear": ("torch.cublas", "triton.linear"),
     "linear_fp8": ("torch.scaled_mm", "triton.w8a8", "triton.w8a16"),
     "rope": ("triton.rope",),
-    "attention": ("triton.attention",),
+    "attention": ("torch.flashinfer", "triton.attention"),
+    SILU: ("triton.silu",),
 }
-FP8_TENSOR_CORES = (8, 9)
-KERNEL_NAMES = (*NATIVE, *(name for names in ON_GPU.values() for name in names), LAST_RESORT)
+MODULES = {"triton.w8a16": "triton.linear"}  # where a kernel's module has another name
+ROUNDS_INPUTS = ("torch.scaled_mm", "triton.w8a8")  # to FP8
+KERNEL_NAMES = tuple(dict.fromkeys((*NATIVE, *(name for names in ON_GPU.values() for name in names), LAST_RESORT)))
+
+
+def slots_of(program: Program, target: Target) -> list[str]:
+    gates = target.backend != "cpu" and any(isinstance(op, Linear) and op.gated for op in program.ops)
+    return program.slots + [SILU] * gates
 
 
 def chain(slot: str, target: Target) -> list[str]:
     if target.backend == "cpu":
         return [target.only] if target.only else list(NATIVE)
-    return [*(ON_GPU.get(slot, ()) if target.capability else ()), LAST_RESORT]
+    families = ("torch", "triton") if target.backend == "gpu" else (target.backend,)
+    names = [name for name in ON_GPU.get(slot, ()) if name.partition(".")[0] in families]
+    if target.only in (*names, LAST_RESORT):
+        return [target.only]
+    if target.backend == "torch" and target.capability is None:
+        return [LAST_RESORT]
+    if "torch.flashinfer" in names and target.preferred != "torch.flashinfer" and not find_spec("flashinfer"):
+        names.remove("torch.flashinfer")
+    return sorted([*names, LAST_RESORT], key=lambda name: slot != "attention" or name != target.preferred)
 
 
 def declines(kernel: str, target: Target) -> str | None:
     """Why a kernel cannot apply, where that is known without running it."""
     if kernel in NATIVE:
         return None if abi.kernel_set(kernel.removeprefix("cpu.")) else "this CPU lacks the instructions"
-    if kernel in ("torch.scaled_mm", "triton.w8a8") and (target.capability or (0, 0)) < FP8_TENSOR_CORES:
-        return "this GPU has no FP8 tensor cores"
-    if kernel == "torch.scaled_mm" and target.grouped_scales:
-        return "it takes one scale an output, not blocks"
-    return None
+    is_scaled_mm = kernel == "torch.scaled_mm"
+    obstacles = {
+        target.no_triton: target.no_triton and kernel.startswith("triton."),
+        "this device has no FP8 tensor cores": kernel in ROUNDS_INPUTS and not target.has_fp8,
+        "it takes one scale an output, not blocks": is_scaled_mm and target.grouped_scales,
+        "it needs sides that are multiples of 16": is_scaled_mm and target.ragged,
+        "it writes only bfloat16": is_scaled_mm and target.dtype != "bfloat16",
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)

@@ -7,6 +7,7 @@ import numpy as np
 from firstlight.kernels import backend
 from firstlight.kernels.batch import Batch, Samples
 from firstlight.kernels.cases import Case
+from firstlight.kernels.chains import ROUNDS_INPUTS
 from firstlight.kernels.floats import Array
 from firstlight.kernels.ops import Program
 from firstlight.kernels.reference import Reference, distribution
@@ -51,10 +52,16 @@ def _compare_samples(program: Program, batch: Batch, found: Samples) -> None:
 
 def check(case: Case, target: backend.Target, kernels: dict[str, str]) -> None:
     """Raise WrongResultError unless the kernels agree with the reference."""
-    executable, reference = backend.load(case.program, target, kernels, case.capacity), Reference(case.program)
+    executable = backend.load(case.program, target, kernels, case.capacity)
+    fp8_inputs = kernels.get("linear_fp8") in ROUNDS_INPUTS
+    reference = Reference(case.program, fp8_inputs, target.fp8_cache)
+    # A value that lies between two FP8 codes may go either way.
+    tolerance = max(TOLERANCE[target.dtype], (fp8_inputs or target.fp8_cache) * TOLERANCE["bfloat16"])
     for batch in case.batches:
         found, expected = executable.run(batch), reference.run(batch)
         for name, values in expected.outputs.items():
-            _compare(name, found.outputs[name], values, TOLERANCE[target.dtype])
-        if len(batch.sampling.rows):
+            _compare(name, found.outputs[name], values, tolerance)
+        if "logits" in batch.inputs:
             _compare_samples(case.program, batch, found.samples)
+        elif len(batch.sampling.rows) and not np.array_equal(found.samples.tokens, expected.samples.tokens):
+            raise WrongResultError("it chose other tokens than the reference")

@@ -10,6 +10,8 @@ BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 FLOAT8 = np.dtype([("e4m3", "u1")])
 FLOAT8_E5M2 = np.dtype([("e5m2", "u1")])
 POWER_OF_TWO = np.dtype([("e8m0", "u1")])
+FLOAT8_MAX = 448.0
+LEAST_FLOAT8_SCALE = 1 / (FLOAT8_MAX * 512)
 CONVERTED_AT_ONCE = 1 << 16  # values; keeps the temporaries in the cache
 
 
@@ -47,3 +49,20 @@ def to_bfloat16(matrix: Array) -> Array:
         bits += (bits >> 16 & 1) + 0x7FFF
         out[first : first + step] = bits >> 16
     return out.view(BFLOAT16)
+
+
+def to_float8(values: Array) -> Array:
+    """Rounds float32 to the nearest, ties to even, and saturates."""
+    size = np.minimum(np.abs(values), np.float32(FLOAT8_MAX))
+    bits = size.view(np.int32)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    subnormal = (size + np.float32(2**14)).view(np.int32) & 0xF  # at 2^14, float32 counts in steps of 2^-9
+    codes = np.where(np.isnan(size), 0x7F, np.where(size < 2**-6, subnormal, normal))
+    return np.asarray(codes.astype(np.uint8) | np.signbit(values).view(np.uint8) << 7).view(FLOAT8)
+
+
+def quantize_float8(matrix: Array, group: int) -> tuple[Array, Array]:
+    """Codes, and a scale for each row and group of columns that puts its largest value at the top of the range."""
+    peaks = np.maximum.reduceat(np.abs(matrix), np.arange(0, matrix.shape[1], group), axis=1)
+    scales = np.maximum(peaks / np.float32(FLOAT8_MAX), np.float32(LEAST_FLOAT8_SCALE))
+    return to_float8(matrix / np.repeat(scales, group, axis=1)[:, : matrix.shape[1]]), scales

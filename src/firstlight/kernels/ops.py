@@ -33,6 +33,7 @@ class Heads:
 @dataclass(frozen=True, eq=False)
 class Op:
     name: ClassVar[str]
+    has_kernel: ClassVar[bool] = True
 
     @property
     def slot(self) -> str:
@@ -134,9 +135,10 @@ class Sample(Op):
 
 @dataclass(frozen=True, eq=False)
 class Collective(Op):
-    """An exchange of wide buffers between ranks. It has no kernel."""
+    """An exchange of wide buffers between ranks."""
 
     name = "collective"
+    has_kernel = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +188,7 @@ class Program:
 
     @property
     def slots(self) -> list[str]:
-        return list(dict.fromkeys(op.slot for op in self.ops if not isinstance(op, Collective)))
+        return list(dict.fromkeys(op.slot for op in self.ops if op.has_kernel))
 
     @property
     def cache_layers(self) -> dict[int, Heads]:

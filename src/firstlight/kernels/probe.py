@@ -10,7 +10,7 @@ import numpy as np
 
 from firstlight.kernels import cases
 from firstlight.kernels.backend import Target
-from firstlight.kernels.chains import chain
+from firstlight.kernels.chains import chain, slots_of
 from firstlight.kernels.compare import WrongResultError, check
 from firstlight.kernels.ops import Heads
 from firstlight.kernels.weights import Encoding
@@ -23,6 +23,8 @@ def _linear_cases(random: np.random.Generator, encoding: Encoding, target: Targe
     matrices = [cases.random_matrix(random, 80, 320, encoding, group) for _ in range(2)]
     yield cases.linear_case(random, matrices, ROWS, bias=True, accumulate=True)
     yield cases.linear_case(random, matrices, ROWS, gated=True)
+    if encoding is Encoding.FLOAT and target.backend == "cpu":  # enough steps for its screen to be built and used
+        yield cases.head_case(random, cases.random_matrix(random, 300, 72, encoding), [1, 3] * 4)
 
 
 def probe_cases(slot: str, target: Target) -> Iterator[cases.Case]:
@@ -37,7 +39,7 @@ def probe_cases(slot: str, target: Target) -> Iterator[cases.Case]:
         case "sample":
             yield cases.sample_case(random, 300, 16)
         case "rope" | "attention":
-            yield cases.attention_case(random, Heads(4, 2, 128), [[35, 3], [1, 1]], norms=True)
+            yield cases.attention_case(random, Heads(4, 2, 128), [[70, 3], [1, 2], [1, 1]], norms=True)
         case _:
             yield from _linear_cases(random, Encoding(slot.partition("_")[2] or "float"), target)
 
@@ -46,8 +48,9 @@ def failure(slot: str, kernel: str, target: Target) -> str | None:
     """Why the kernel is unfit, or None. Any other op that its case needs comes from the same set, or the plainest."""
     try:
         for case in probe_cases(slot, target):
-            chains = {other: chain(other, target) for other in case.program.slots}
-            check(case, target, {other: kernel if kernel in names else names[-1] for other, names in chains.items()})
+            chains = {other: chain(other, target) for other in slots_of(case.program, target)}
+            kernels = {other: kernel if kernel in names else names[-1] for other, names in chains.items()}
+            check(case, target, kernels)
     except WrongResultError as error:
         return f"wrong numbers: {error}"
     except Exception as error:

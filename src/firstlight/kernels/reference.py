@@ -1,13 +1,14 @@
 """What each op computes, in plain NumPy and float32. Kernels are judged against this."""
 
+import dataclasses
 from functools import singledispatchmethod
 
 import numpy as np
 
 from firstlight.kernels import ops
 from firstlight.kernels.batch import NO_TOKEN, Batch, Result, Samples, Sampling, uniform
-from firstlight.kernels.floats import Array
-from firstlight.kernels.weights import Vector
+from firstlight.kernels.floats import Array, quantize_float8, to_float8, to_float32
+from firstlight.kernels.weights import Codes, Encoding, Vector
 
 
 def rms_norm(x: Array, weight: Vector | None, eps: float) -> Array:
@@ -53,10 +54,11 @@ def distribution(logits: Array, sampling: Sampling, row: int) -> Array:
 class Reference:
     """Runs a program, as a back end would."""
 
-    def __init__(self, program: ops.Program) -> None:
-        self._program = program
+    def __init__(self, program: ops.Program, fp8_inputs: bool = False, fp8_cache: bool = False) -> None:
+        """The flags round to FP8 what some kernels do: the inputs of FP8 weights, and cached keys and values."""
+        self._program, self._fp8_inputs, self._fp8_cache = program, fp8_inputs, fp8_cache
         self._values: dict[ops.Buffer, Array] = {}
-        self._cache: dict[tuple[int, int], tuple[Array, Array]] = {}
+        self._cache: dict[tuple[int, int], Array] = {}
         self._samples = Samples.empty(0, 0)
 
     def run(self, batch: Batch) -> Result:
@@ -88,7 +90,11 @@ class Reference:
 
     @_apply.register
     def _linear(self, op: ops.Linear, batch: Batch) -> None:
-        out = np.concatenate([self._values[op.x] @ matrix.dequantize().T for matrix in op.matrices], axis=1)
+        x, first = self._values[op.x], op.matrices[0]
+        if self._fp8_inputs and first.encoding is Encoding.FP8:
+            codes = Codes(*quantize_float8(x, first.group))
+            x = dataclasses.replace(first, read=lambda: codes).dequantize()
+        out = np.concatenate([x @ matrix.dequantize().T for matrix in op.matrices], axis=1)
         if op.biases:
             out += np.concatenate([bias.read() for bias in op.biases])
         if op.gated:
@@ -108,7 +114,10 @@ class Reference:
 
         self._values[op.queries] = rotate(rms_norm(queries, op.query_norm, op.eps)).reshape(len(heads), -1)
         for row, key in enumerate(rotate(rms_norm(keys, op.key_norm, op.eps))):
-            self._cache[op.layer, self._slots(batch, row)[-1]] = key, values[row]
+            pair = np.stack([key, values[row]])
+            self._cache[op.layer, self._slots(batch, row)[-1]] = (
+                to_float32(to_float8(pair)) if self._fp8_cache else pair
+            )
 
     @_apply.register
     def _attention(self, op: ops.Attention, batch: Batch) -> None:

@@ -1,11 +1,9 @@
 """Gives each op the first kernel of its chain that runs on this machine and matches the reference."""
 
 import contextlib
-import dataclasses
 import hashlib
-import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import Literal
 from firstlight.errors import Cause, StartError
 from firstlight.hardware import host
 from firstlight.kernels.backend import Target
-from firstlight.kernels.chains import chain, declines
+from firstlight.kernels.chains import LAST_RESORT, chain, declines
 from firstlight.kernels.cpu import abi
 from firstlight.kernels.prober import Prober
 
@@ -31,18 +29,13 @@ class Verdict:
         return self.outcome in ("passed", "expected")
 
 
-def cache_folder() -> Path:
-    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("FIRSTLIGHT_CACHE") or Path(shared) / "firstlight")
-
-
 def _fingerprint(target: Target) -> str:
     """Everything that a passed probe vouches for: the hardware, the driver and the build."""
     cpu = host.cpu_facts()
-    facts = [dataclasses.replace(target, threads=1).to_json(), sys.executable, cpu.get("flags") or cpu.get("Features")]
+    facts = [target.kind.to_json(), sys.executable, cpu.get("flags") or cpu.get("Features")]
     files = [*Path(__file__).parent.rglob("*.py"), *([abi.library_path()] if target.backend == "cpu" else [])]
     facts += [f"{path} {(status := path.stat()).st_size} {status.st_mtime_ns}" for path in sorted(files)]
-    for package in () if target.backend == "cpu" else ("torch", "triton"):
+    for package in () if target.backend == "cpu" else ("torch", "triton", "flashinfer-python"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             facts.append(metadata.version(package))
     return hashlib.sha256(repr([host.cpu_name(), facts]).encode()).hexdigest()[:32]
@@ -55,17 +48,27 @@ def _remembered(path: Path) -> list[str]:
         return []
 
 
-def judge(slots: Iterable[str], target: Target, *, exhaustive: bool = False, elsewhere: bool = False) -> list[Verdict]:
+def judge(
+    slots: Iterable[str],
+    target: Target,
+    ruled_out: Iterable[Verdict] = (),
+    *,
+    exhaustive: bool = False,
+    elsewhere: bool = False,
+) -> list[Verdict]:
     """Walk each chain until a kernel passes; if `exhaustive`, run every kernel afresh.
 
     Only passes are remembered, so a machine that was repaired gets its better kernel back.
     """
-    record = cache_folder() / "probes" / _fingerprint(target)
+    record = host.cache_folder() / "probes" / _fingerprint(target)
     passed, verdicts = _remembered(record), list[Verdict]()
+    known = {(verdict.slot, verdict.kernel): verdict for verdict in ruled_out}
     with contextlib.closing(Prober(target)) as prober:
         for slot in slots:
             for kernel in chain(slot, target):
-                if reason := declines(kernel, target):
+                if (slot, kernel) in known:
+                    verdicts.append(known[slot, kernel])
+                elif reason := declines(kernel, target):
                     verdicts.append(Verdict(slot, kernel, "declined", reason))
                 elif elsewhere or (f"{slot} {kernel}" in passed and not exhaustive):
                     verdicts.append(Verdict(slot, kernel, "expected" if elsewhere else "passed"))
@@ -74,7 +77,9 @@ def judge(slots: Iterable[str], target: Target, *, exhaustive: bool = False, els
                     verdicts.append(Verdict(slot, kernel, "failed" if reason else "passed", reason or ""))
                 if verdicts[-1].serves and not exhaustive:
                     break
-    outcomes = dict.fromkeys(passed, "passed") | {f"{item.slot} {item.kernel}": item.outcome for item in verdicts}
+    outcomes = dict.fromkeys(passed, "passed") | {
+        f"{item.slot} {item.kernel}": item.outcome for item in verdicts if item not in known.values()
+    }
     if (now_passed := [entry for entry, outcome in outcomes.items() if outcome == "passed"]) != passed:
         with contextlib.suppress(OSError):  # without a cache, the next start probes again
             record.parent.mkdir(parents=True, exist_ok=True)
@@ -82,11 +87,30 @@ def judge(slots: Iterable[str], target: Target, *, exhaustive: bool = False, els
     return verdicts
 
 
+JudgeEverywhere = Callable[[list[Verdict]], list[list[Verdict]]]  # from those ruled out, to each rank's verdicts
+
+
+def agree(judge_everywhere: JudgeEverywhere) -> list[Verdict]:
+    """Verdicts that hold on every rank: a kernel that any passes over is ruled out for all, until they choose alike."""
+    ruled_out: dict[tuple[str, str], Verdict] = {}
+    while True:
+        opinions = judge_everywhere(list(ruled_out.values()))
+        refusals = {(item.slot, item.kernel): item for verdicts in opinions for item in verdicts if not item.serves}
+        choices = [{item.slot: item.kernel for item in verdicts if item.serves} for verdicts in opinions]
+        if all(choice == choices[0] for choice in choices):
+            return opinions[0]
+        if refusals.keys() <= ruled_out.keys():  # the chains themselves differ
+            for slot, kernel in (pair for choice in choices for pair in choice.items()):
+                if kernel != LAST_RESORT and any(choice.get(slot) != kernel for choice in choices):
+                    refusals[slot, kernel] = Verdict(slot, kernel, "declined", "not every rank has it")
+        ruled_out |= refusals
+
+
 def chosen(verdicts: list[Verdict], target: Target) -> dict[str, str]:
     kernels = {verdict.slot: verdict.kernel for verdict in reversed(verdicts) if verdict.serves}
     for slot in (verdict.slot for verdict in verdicts if verdict.slot not in kernels):
         reasons = "".join(f"\n  {item.kernel}: {item.reason}" for item in verdicts if item.slot == slot)
-        on_cpu = target.device == "cpu"
+        on_cpu = target.backend == "cpu"
         cause = Cause.CPU_INSTRUCTION_UNSUPPORTED if on_cpu else Cause.KERNEL_ARCH_UNSUPPORTED
         if slot == "linear_fp8" and "linear" in kernels:
             cause = Cause.FP8_KERNEL_UNSUPPORTED

@@ -13,6 +13,7 @@ from firstlight.config.resolve import resolve
 from firstlight.config.sampling import SamplingParams
 from firstlight.console import print_plainly_if_uncaught, progress
 from firstlight.engine.request import Delta, Prompt, Request
+from firstlight.engine.routing import Router
 from firstlight.engine.start import start
 from firstlight.errors import RequestError, StartError
 from firstlight.offline.outputs import RequestOutput, request_output
@@ -52,7 +53,7 @@ class LLM:
             if not settings.get("debug"):
                 print_plainly_if_uncaught(error)
             raise
-        self._intake, self._engine = started.intake, started.engines[0]
+        self._intake, self._engines = started.intake, started.engines
         self._ids = itertools.count()
         self._lock = threading.Lock()
 
@@ -113,7 +114,8 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
-            self._engine.scheduler.pool.forget_all()
+            for engine in self._engines:
+                engine.scheduler.pool.forget_all()
         return True
 
     def _prompt(self, item: Any) -> Prompt:
@@ -144,11 +146,15 @@ class LLM:
         }
         with self._lock, contextlib.ExitStack() as stack:
             advance = stack.enter_context(progress("Processed prompts", len(prompts), "prompt")) if use_tqdm else None
+            router = Router(len(self._engines))
             for request in answers:
-                stack.callback(self._engine.abort, request)  # so that an interrupt leaves the engine clean
-                self._engine.add(request)
-            while self._engine.busy:
-                for delta in self._engine.step():
+                engine = self._engines[router.assign(request)]
+                stack.callback(engine.abort, request)  # so that an interrupt leaves the engine clean
+                engine.add(request)
+            while busy := [engine for engine in self._engines if engine.busy]:
+                for engine in busy:
+                    engine.launch()
+                for delta in (delta for engine in busy for delta in engine.step()):
                     if delta.error:
                         raise delta.error
                     answers[delta.request].append(delta)

@@ -1,19 +1,52 @@
 """A loaded model that turns batches into samples. It keeps no state between steps but the cache."""
 
-from firstlight.console import progress
+import dataclasses
+import os
+
 from firstlight.kernels import backend
-from firstlight.kernels.backend import Capacity, Target
+from firstlight.kernels.backend import Advance, Capacity, Footprint, Links, Resizable, Target
 from firstlight.kernels.batch import Batch, Result
 from firstlight.models.model import Model
 from firstlight.models.sharding import Shard
+from firstlight.runner import trials
 
 
 class Runner:
-    def __init__(self, model: Model, shard: Shard, target: Target, kernels: dict[str, str], capacity: Capacity) -> None:
-        self._rotary, program = model.spec.rotary, model.program_of(shard)
-        with progress("Loading weights", program.weight_bytes(target.float_bytes), "B", delay=1) as advance:
-            self.executable = backend.load(program, target, kernels, capacity, advance)
+    """On a GPU it starts with a small cache: call `profile`, and then `settle` with the size that follows."""
+
+    def __init__(
+        self,
+        model: Model,
+        shard: Shard,
+        target: Target,
+        kernels: dict[str, str],
+        capacity: Capacity,
+        advance: Advance,
+        links: Links | None = None,
+    ) -> None:
+        self._rotary, self._capacity = model.spec.rotary, capacity
+        if target.cpus:
+            os.sched_setaffinity(0, target.cpus)
+        if target.device != "cpu":
+            capacity = dataclasses.replace(capacity, blocks=trials.trial_blocks(capacity))
+        self.executable = backend.load(model.program_of(shard), target, kernels, capacity, advance, links)
 
     def step(self, batch: Batch) -> Result:
         batch.inputs["rotary"] = self._rotary.table(batch.positions)
         return self.executable.run(batch)
+
+    def profile(self) -> Footprint:
+        self.step(trials.largest_batch(self._capacity))
+        return self._resizable.footprint()
+
+    def settle(self, capacity: Capacity) -> None:
+        """Allocate the cache, and compile and record all that the first requests would otherwise wait for."""
+        self._resizable.resize_cache(capacity)
+        for batch in trials.warming_batches(capacity):
+            self.step(batch)
+
+    @property
+    def _resizable(self) -> Resizable:
+        if not isinstance(self.executable, Resizable):
+            raise TypeError("this back end's cache has a fixed size")
+        return self.executable

@@ -98,6 +98,7 @@ async def serve(started: Started, listener: socket.socket, stop: asyncio.Event |
         if reporting:
             reporting.cancel()
         service.close()
+        gc.unfreeze()
     if failure := service.bridge.failure:
         detail = failure if isinstance(failure, EngineError) else f"{type(failure).__name__}: {failure}"
         raise EngineError(f"The engine stopped. {detail}") from failure

@@ -1,11 +1,16 @@
 """What the engine needs of its runners, wherever they are."""
 
-from typing import Protocol
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Protocol
 
+from firstlight.kernels.backend import Capacity, Footprint
 from firstlight.kernels.batch import Batch, Samples
 
 
 class Workers(Protocol):
+    """The ranks of one replica."""
+
     depth: int  # how many batches may be in flight
 
     def submit(self, batch: Batch) -> None:
@@ -13,5 +18,32 @@ class Workers(Protocol):
 
     def collect(self) -> Samples:
         """Wait for the oldest step that has not been collected."""
+
+    def profile(self) -> list[Footprint]:
+        """On GPUs: run the largest step, and report on each rank."""
+
+    def settle(self, capacity: Capacity) -> None:
+        """On GPUs: allocate the cache."""
+
+    def watch(self, alarm: Callable[[Exception], None]) -> None:
+        """`alarm` is called, on any thread, if a rank is lost."""
+
+    def close(self) -> None: ...
+
+
+class RankLostError(Exception):
+    """Its text completes "Rank 3 ...", as in "was killed by SIGKILL"."""
+
+
+class Handle(Protocol):
+    """A Rank in another process. If that is gone, a future raises RankLostError."""
+
+    address: str  # at which other ranks reach it
+    node: str  # equal for ranks that can open each other's files
+
+    def call(self, method: str, *arguments: Any) -> "Future[Any]":
+        """Calls run in order."""
+
+    def pulse(self) -> "Future[int]": ...
 
     def close(self) -> None: ...

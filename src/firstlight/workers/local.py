@@ -1,5 +1,8 @@
 """One runner, in this process."""
 
+from collections.abc import Callable
+
+from firstlight.kernels.backend import Capacity, Footprint
 from firstlight.kernels.batch import Batch, Samples
 from firstlight.runner.runner import Runner
 
@@ -16,6 +19,15 @@ class LocalWorker:
 
     def collect(self) -> Samples:
         return self.runner.step(self._batches.pop()).samples
+
+    def profile(self) -> list[Footprint]:
+        return [self.runner.profile()]
+
+    def settle(self, capacity: Capacity) -> None:
+        self.runner.settle(capacity)
+
+    def watch(self, alarm: Callable[[Exception], None]) -> None:
+        """This runner cannot be lost between steps."""
 
     def close(self) -> None:
         """The runner's memory goes with the last reference to it."""

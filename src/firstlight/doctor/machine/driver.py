@@ -41,16 +41,15 @@ _INSPECT = Text(
     "Run `nvidia-smi` and `sudo dmesg | grep NVRM`. Reboot, and reinstall the driver if it still fails.",
     "运行 `nvidia-smi` 和 `sudo dmesg | grep NVRM` 查看原因。重启后若仍失败，请重装驱动。",
 )
-_HIDDEN, _MISMATCH = Cause.DRIVER_NOT_VISIBLE, Cause.DRIVER_LIBRARY_MISMATCH
-_PROBLEMS: dict[DriverProblem, tuple[Cause, str, tuple[Text, ...]]] = {
-    DriverProblem.ABSENT: (_HIDDEN, "找不到 NVIDIA 驱动库", (EXPOSE_DRIVER,)),
-    DriverProblem.NOT_LOADED: (_HIDDEN, "NVIDIA 内核模块未加载", (_LOAD_MODULE, EXPOSE_DRIVER)),
-    DriverProblem.NO_PERMISSION: (_HIDDEN, "当前进程无权访问 GPU", (_GRANT_ACCESS,)),
-    DriverProblem.NO_DEVICE: (_HIDDEN, "NVIDIA 驱动没有发现 GPU", (EXPOSE_DRIVER, _INSPECT)),
-    DriverProblem.BROKEN: (_HIDDEN, "NVIDIA 驱动无法正常工作", (_INSPECT,)),
-    DriverProblem.MISMATCH: (_MISMATCH, "NVIDIA 驱动库与内核模块的版本不一致", (_REBOOT, _DROP_COMPAT)),
-    DriverProblem.FABRIC_NOT_READY: (_MISMATCH, "NVSwitch 的 fabric manager 没有运行", (_START_FABRIC,)),
-    DriverProblem.COMPAT_UNSUPPORTED: (Cause.DRIVER_TOO_OLD, "CUDA 前向兼容库不支持这块 GPU", (_DROP_COMPAT,)),
+_PROBLEMS: dict[DriverProblem, tuple[str, tuple[Text, ...]]] = {
+    DriverProblem.ABSENT: ("找不到 NVIDIA 驱动库", (EXPOSE_DRIVER,)),
+    DriverProblem.NOT_LOADED: ("NVIDIA 内核模块未加载", (_LOAD_MODULE, EXPOSE_DRIVER)),
+    DriverProblem.NO_PERMISSION: ("当前进程无权访问 GPU", (_GRANT_ACCESS,)),
+    DriverProblem.NO_DEVICE: ("NVIDIA 驱动没有发现 GPU", (EXPOSE_DRIVER, _INSPECT)),
+    DriverProblem.BROKEN: ("NVIDIA 驱动无法正常工作", (_INSPECT,)),
+    DriverProblem.MISMATCH: ("NVIDIA 驱动库与内核模块的版本不一致", (_REBOOT, _DROP_COMPAT)),
+    DriverProblem.FABRIC_NOT_READY: ("NVSwitch 的 fabric manager 没有运行", (_START_FABRIC,)),
+    DriverProblem.COMPAT_UNSUPPORTED: ("CUDA 前向兼容库不支持这块 GPU", (_DROP_COMPAT,)),
 }
 
 
@@ -66,7 +65,7 @@ def _stub_finding(machine: Machine) -> Finding:
         f"从 LD_LIBRARY_PATH 和 /etc/ld.so.conf.d 中去掉所有 `stubs` 目录。若 {stub} 是手建的链接或副本，请删除。",
     )
     seen = [f"loaded: {stub}", f"the driver's own: {real}" if real and real != stub else "", machine.driver.detail]
-    return finding(_HIDDEN, summary, seen, remove, *(() if real else (EXPOSE_DRIVER,)))
+    return finding(Cause.DRIVER_NOT_VISIBLE, summary, seen, remove, *(() if real else (EXPOSE_DRIVER,)))
 
 
 def driver_finding(machine: Machine) -> Finding | None:
@@ -76,10 +75,16 @@ def driver_finding(machine: Machine) -> Finding | None:
         return _stub_finding(machine) if has_hardware or machine.torch_cuda_major else None
     if problem is None or (problem is DriverProblem.ABSENT and (machine.gpus or not machine.devices)):
         return None
-    cause, chinese, fixes = _PROBLEMS[problem]
+    cause, (chinese, fixes) = problem.cause, _PROBLEMS[problem]
     summary = Text(f"The GPU cannot be used: {problem.value}.", f"无法使用 GPU：{chinese}。")
     seen = [machine.driver.detail, *(f"NVIDIA device: {device}" for device in machine.devices[:2])]
-    return finding(cause, summary, seen, *fixes, confidence="high" if has_hardware or cause is _MISMATCH else "medium")
+    return finding(
+        cause,
+        summary,
+        seen,
+        *fixes,
+        confidence="high" if has_hardware or cause is Cause.DRIVER_LIBRARY_MISMATCH else "medium",
+    )
 
 
 def check_driver(machine: Machine) -> Remarks:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from firstlight.doctor.machine.modules import CUDA_LIBRARY, TORCH_LIBRARY, Module
+from firstlight.doctor.machine.modules import TORCH_LIBRARY, Module
 from firstlight.errors import Cause
 from firstlight.hardware.elf import Elf, symbols
 from firstlight.hardware.loader import Unmet
+from firstlight.hardware.pytorch import CUDA_LIBRARY
 
 _DRIVER_LIBRARY = re.compile(r"lib(cuda\.so|nvidia-)")
 _SYSTEM_VERSION = re.compile(r"(GLIBC|GLIBCXX|CXXABI|GCC|G?OMP)_")

@@ -10,12 +10,11 @@ from firstlight.hardware.compatibility import version_numbers
 from firstlight.hardware.elf import Elf
 from firstlight.hardware.interpreter import Interpreter
 from firstlight.hardware.loader import Linkage, Loader
-from firstlight.hardware.pytorch import TorchBuild
+from firstlight.hardware.pytorch import CUDA_LIBRARY, TorchBuild
 
 ENGINES = ("vllm", "sglang")
 KERNEL_PACKAGES = ("sgl_kernel", "flash_attn", "flashinfer", "xformers", "torchvision")
 TORCH_LIBRARY = re.compile(r"lib(torch|c10)(_\w+)?\.so")
-CUDA_LIBRARY = re.compile(r"lib(cu(dart|blas|dnn|fft|rand|solver|sparse|pti|file)|nv(rtc|JitLink|shmem|Tools)|nccl)")
 # PyTorch's other libraries are loaded on demand, and may need what a healthy machine lacks.
 _TORCH_ROOTS = ("lib/libtorch_global_deps.so", "lib/libtorch_cuda.so", "lib/libtorch_cpu.so", "lib/libtorch.so")
 _WHEEL_LIBRARIES = ("nvidia/*/lib/*.so*", "cusparselt/lib/*.so*")

@@ -4,27 +4,24 @@ import re
 
 from firstlight.doctor.finding import Text
 from firstlight.doctor.machine import advice
-from firstlight.doctor.machine.modules import CUDA_LIBRARY
 from firstlight.doctor.machine.remarks import Remarks, finding
 from firstlight.doctor.machine.survey import Machine
 from firstlight.errors import Cause
 from firstlight.hardware.compatibility import MINIMUM_DRIVER, driver_runs, runs_on
-from firstlight.hardware.pytorch import TorchBuild
+from firstlight.hardware.pytorch import TorchBuild, import_cause
 
 _OLD_CPU = Text(
     "Use a build for this CPU. In a virtual machine, pass the host's CPU type through.",
     "请使用适合此 CPU 的版本。虚拟机请把 CPU 类型设为与宿主机一致。",
 )
-# The first that matches the failure's text names it.
-_IMPORT_FAILURES: tuple[tuple[str, Cause, tuple[Text, ...]], ...] = (
-    (r"(GLIBCXX|CXXABI)_[\d.]+' not found", Cause.SYSTEM_LIBRARY_TOO_OLD, (advice.NEWER_LIBSTDCXX,)),
-    (r"GLIBC_[\d.]+' not found", Cause.SYSTEM_LIBRARY_TOO_OLD, (advice.NEWER_SYSTEM,)),
-    (r"undefined symbol: _*(nccl|nv|cu)", Cause.CUDA_LIBRARY_CONFLICT, (advice.CLEAR_LIBRARY_PATH,)),
-    (r"undefined symbol: _Z\w*?(3c10|2at|5torch)", Cause.TORCH_ABI_MISMATCH, ()),
-    (CUDA_LIBRARY.pattern + r"\S* (cannot open|not found)", Cause.CUDA_RUNTIME_MISSING, ()),
-    (r"SIGILL", Cause.CPU_INSTRUCTION_UNSUPPORTED, (_OLD_CPU,)),
-    (r"ModuleNotFoundError|cannot import name|(?i:numpy)", Cause.PACKAGE_VERSION_CONFLICT, ()),
-)
+
+
+def _import_fixes(machine: Machine, cause: Cause, detail: str) -> list[Text]:
+    if cause is Cause.SYSTEM_LIBRARY_TOO_OLD:
+        return [advice.NEWER_LIBSTDCXX if re.search("GLIBCXX_|CXXABI_", detail) else advice.NEWER_SYSTEM]
+    if cause is Cause.CPU_INSTRUCTION_UNSUPPORTED:
+        return [_OLD_CPU]
+    return [advice.CLEAR_LIBRARY_PATH] * (cause is Cause.CUDA_LIBRARY_CONFLICT) + [advice.reinstall_torch(machine)]
 
 
 def check_torch_import(machine: Machine) -> Remarks:
@@ -36,11 +33,9 @@ def check_torch_import(machine: Machine) -> Remarks:
         return  # the check of its libraries says more
     seen = [f"import torch: {failure}"]
     summary = Text("PyTorch cannot be imported.", "无法导入 PyTorch。")
-    for pattern, cause, fixes in _IMPORT_FAILURES:
-        if re.search(pattern, failure.detail):
-            reinstall_helps = cause not in (Cause.SYSTEM_LIBRARY_TOO_OLD, Cause.CPU_INSTRUCTION_UNSUPPORTED)
-            yield finding(cause, summary, seen, *fixes, *([advice.reinstall_torch(machine)] if reinstall_helps else []))
-            return
+    if cause := import_cause(failure):
+        yield finding(cause, summary, seen, *_import_fixes(machine, cause, failure.detail))
+        return
     command = f"{machine.python} -X faulthandler -X importtime -c 'import torch'"
     fixes = (Text(f"See where it stops: `{command}`", f"查看停在何处：`{command}`"), advice.reinstall_torch(machine))
     if failure.kind == "timeout":

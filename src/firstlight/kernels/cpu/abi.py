@@ -49,8 +49,18 @@ class Norm(Structure):
     _fields_ = (*_each(Buffer, "x out"), ("weight", c_void_p), ("eps", c_double))
 
 
+class Screen(Structure):
+    _fields_ = tuple(_each(c_void_p, "codes facts built_panels"))
+
+
 class Linear(Structure):
-    _fields_ = (*_each(Buffer, "x out"), ("matrix", Matrix), ("bias", c_void_p), *_each(c_int64, "gated accumulate"))
+    _fields_ = (
+        *_each(Buffer, "x out"),
+        ("matrix", Matrix),
+        ("bias", c_void_p),
+        *_each(c_int64, "gated accumulate"),
+        ("screen", Screen),
+    )
 
 
 class Rope(Structure):

@@ -1,6 +1,7 @@
 """Records a program once, and plays it in one native call a step with the GIL released."""
 
 import ctypes
+import itertools
 import weakref
 from functools import singledispatchmethod
 
@@ -8,12 +9,13 @@ import numpy as np
 
 from firstlight.errors import Cause, StartError
 from firstlight.kernels import ops
-from firstlight.kernels.backend import Advance, Capacity
+from firstlight.kernels.backend import Advance, Capacity, Links
 from firstlight.kernels.batch import Batch, Result, Samples
 from firstlight.kernels.cpu import abi
 from firstlight.kernels.cpu.cache import allocate_cache
 from firstlight.kernels.cpu.memory import CACHE_LINE, Arena, round_up
 from firstlight.kernels.cpu.packing import Packer
+from firstlight.kernels.cpu.screen import allocate_screen, screened_layer
 from firstlight.kernels.floats import BFLOAT16, Array, to_bfloat16, to_float32
 
 
@@ -24,7 +26,13 @@ def _address(array: Array) -> int:
 
 class Tape:
     def __init__(
-        self, program: ops.Program, threads: int, kernels: dict[str, str], capacity: Capacity, advance: Advance
+        self,
+        program: ops.Program,
+        threads: int,
+        kernels: dict[str, str],
+        capacity: Capacity,
+        advance: Advance,
+        links: Links | None,
     ) -> None:
         self._library = abi.library()
         self._pool = self._library.fl_pool_create(threads)
@@ -37,15 +45,21 @@ class Tape:
         self._arena = Arena()
         self._arrays = {buffer: self._allocate(buffer, capacity) for buffer in program.buffers}
         self._cache = allocate_cache(program, capacity.blocks, self._arena)
+        self._screened = screened_layer(program)
         packer = Packer(self._pool, self._arena, advance)
-        self._arguments = [self._record(op, packer) for op in program.ops]
-        self._ops = (abi.Op * len(program.ops))()
-        for entry, op, arguments in zip(self._ops, program.ops, self._arguments, strict=True):
-            entry.kind, entry.arguments = abi.OP_KINDS[op.name], ctypes.addressof(arguments)
-            entry.kernels = abi.kernel_set(kernels[op.slot].removeprefix("cpu."))
-            if not entry.kernels:
-                raise StartError(Cause.CPU_INSTRUCTION_UNSUPPORTED, f"This CPU cannot run {kernels[op.slot]}.")
-        self.seconds: Array | None = None  # set to an array of float64, one an op, to collect a profile
+        self._links, self._arguments = links, list[ctypes.Structure]()
+        self._parts: list[ctypes.Array[abi.Op] | ops.Op] = []  # the tape is cut wherever Python has to act
+        for has_kernel, run in itertools.groupby(program.ops, lambda op: op.has_kernel):
+            group = list(run)
+            entries = [self._entry(op, kernels[op.slot], packer) for op in group if has_kernel]
+            self._parts += [(abi.Op * len(entries))(*entries)] if has_kernel else group
+        self.seconds: Array | None = None  # set to an array of float64, one an op with a kernel, to collect a profile
+
+    def _entry(self, op: ops.Op, kernel: str, packer: Packer) -> abi.Op:
+        if not (kernel_set := abi.kernel_set(kernel.removeprefix("cpu."))):
+            raise StartError(Cause.CPU_INSTRUCTION_UNSUPPORTED, f"This CPU cannot run {kernel}.")
+        self._arguments.append(self._record(op, packer))
+        return abi.Op(abi.OP_KINDS[op.name], kernel_set, ctypes.addressof(self._arguments[-1]))
 
     def run(self, batch: Batch) -> Result:
         for name, buffer in self._inputs.items():
@@ -61,11 +75,22 @@ class Tape:
             top_width,
             *map(_address, (out.tokens, out.logprobs, out.ranks, out.top_tokens, out.top_logprobs)),
         )
-        seconds = None if self.seconds is None else _address(self.seconds)
-        if self._library.fl_play(self._pool, self._ops, len(self._ops), ctypes.byref(native), seconds):
-            raise MemoryError("the kernels could not get scratch memory")
+        played = 0
+        for part in self._parts:
+            if isinstance(part, ops.Op):
+                self._act(part, batch)
+                continue
+            seconds = None if self.seconds is None else _address(self.seconds[played:])
+            if self._library.fl_play(self._pool, part, len(part), ctypes.byref(native), seconds):
+                raise MemoryError("the kernels could not get scratch memory")
+            played += len(part)
         outputs = {name: to_float32(self._rows(buffer, batch)) for name, buffer in self._outputs.items()}
         return Result(out, outputs)
+
+    def _act(self, op: ops.Op, batch: Batch) -> None:
+        if not isinstance(op, ops.Collective) or self._links is None:
+            raise NotImplementedError(op.name)
+        self._links.exchange(op, lambda buffer: self._rows(buffer, batch))
 
     def _rows(self, buffer: ops.Buffer, batch: Batch) -> Array:
         return self._arrays[buffer][: len(batch.selected if buffer.selected else batch.tokens), : buffer.width]
@@ -100,7 +125,8 @@ class Tape:
     @_record.register
     def _linear(self, op: ops.Linear, packer: Packer) -> ctypes.Structure:
         weights = packer.matrix(op.matrices, op.gated), packer.vector(*op.biases, gated=op.gated)
-        return abi.Linear(*self._buffers(op.x, op.out), *weights, op.gated, op.accumulate)
+        screen = allocate_screen(op, self._arena) if op is self._screened else abi.Screen()
+        return abi.Linear(*self._buffers(op.x, op.out), *weights, op.gated, op.accumulate, screen)
 
     @_record.register
     def _rope(self, op: ops.Rope, packer: Packer) -> ctypes.Structure:

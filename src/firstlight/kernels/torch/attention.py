@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from firstlight.kernels import ops
 from firstlight.kernels.batch import Batch
-from firstlight.kernels.torch.state import Launch, State, Step
+from firstlight.kernels.torch.state import Eager, Launch, State, Step
 
 GATHERED_TOKENS = 1 << 15  # bounds the padded copy of the cache
 SCORES_AT_ONCE = 1 << 26
@@ -37,9 +37,11 @@ def attention(op: ops.Attention, state: State) -> Launch:
             computed, key_positions = step.computed[sequences, None], torch.arange(longest, device=state.device)
             # Padding repeats a written slot: an unwritten one could hold a NaN, which a mask does not hide.
             written = torch.minimum(key_positions, computed + count - 1)
-            blocks = step.tables[sequences].gather(1, written // ops.BLOCK_TOKENS)
+            blocks = step.tables[step.table_starts[sequences, None] + written // ops.BLOCK_TOKENS]
             slots = blocks * ops.BLOCK_TOKENS + written % ops.BLOCK_TOKENS
-            keys, values = state.cache[op.layer][:, slots].to(state.dtype).transpose(2, 3)
+            cached = state.cache[op.layer][:, slots]
+            cached = cached.view(torch.float8_e4m3fn) if state.target.fp8_cache else cached
+            keys, values = cached.to(state.dtype).transpose(2, 3)
             at_once = max(1, SCORES_AT_ONCE // (len(members) * heads.queries * longest))
             for offsets in torch.arange(count, device=state.device).split(at_once):
                 rows = step.starts[sequences, None] + offsets
@@ -50,4 +52,4 @@ def attention(op: ops.Attention, state: State) -> Launch:
                 mixed = functional.scaled_dot_product_attention(stacked, keys, values, visible)
                 out[rows] = mixed.unflatten(2, (-1, group)).transpose(1, 2).flatten(2)
 
-    return launch
+    return Eager(launch)

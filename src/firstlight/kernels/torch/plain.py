@@ -1,13 +1,17 @@
 """Every op in ordinary PyTorch calls. These run wherever PyTorch does, and end each op's chain."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from firstlight.kernels import ops
+from firstlight.kernels.chains import SILU
+from firstlight.kernels.floats import FLOAT8_MAX
 from firstlight.kernels.torch.attention import attention
 from firstlight.kernels.torch.sampling import sample
-from firstlight.kernels.torch.state import DeviceMatrix, Kernel, Launch, State, Step
+from firstlight.kernels.torch.state import DeviceMatrix, Launch, State, Step
 
 DEQUANTIZED_AT_ONCE = 1 << 24  # weights; bounds the memory that a quantized product borrows
 
@@ -43,26 +47,36 @@ def product(x: Tensor, matrix: DeviceMatrix) -> Tensor:
     return torch.cat(parts, dim=1)
 
 
-def finish_linear(op: ops.Linear, sums: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    """Applies the bias, the gate and the residual to a bare product."""
-    sums = sums if bias is None else sums + bias
-    if op.gated:
-        gate, up = sums.float().chunk(2, dim=1)
-        sums = functional.silu(gate) * up
-    if op.accumulate:
-        out.add_(sums)
-    else:
-        out.copy_(sums)
+def silu(state: State, sums: Tensor, out: Tensor) -> None:
+    gate, up = sums.float().chunk(2, dim=1)
+    out.copy_(functional.silu(gate) * up)
+
+
+def linear_from(op: ops.Linear, state: State, multiply: Callable[[Tensor, DeviceMatrix], Tensor]) -> Launch:
+    """The op, from a bare product: this adds the bias, the gate and the residual."""
+    matrix, bias, gate = state.matrix(op.matrices), state.vector(*op.biases), state.kernel(SILU, SILU)
+
+    def launch(step: Step) -> None:
+        if not step.rows(op.x):
+            return
+        sums, out = multiply(state.rows(op.x, step), matrix), state.rows(op.out, step)
+        sums = sums if bias is None else sums + bias
+        if op.gated:
+            gate(state, sums, out)
+        elif op.accumulate:
+            out.add_(sums)
+        else:
+            out.copy_(sums)
+
+    return launch
 
 
 def linear(op: ops.Linear, state: State) -> Launch:
-    matrix, bias = state.matrix(op.matrices), state.vector(*op.biases)
+    return linear_from(op, state, product)
 
-    def launch(step: Step) -> None:
-        if step.rows(op.x):
-            finish_linear(op, product(state.rows(op.x, step), matrix), bias, state.rows(op.out, step))
 
-    return launch
+def to_fp8_bytes(values: Tensor) -> Tensor:
+    return values.clamp(-FLOAT8_MAX, FLOAT8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
 def rope(op: ops.Rope, state: State) -> Launch:
@@ -78,8 +92,8 @@ def rope(op: ops.Rope, state: State) -> Launch:
             return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
         state.rows(op.queries, step).copy_(rotate(rms_norm(queries, query_norm, op.eps)).flatten(1))
-        cache = state.cache[op.layer]
-        cache[:, step.slots] = torch.stack([rotate(rms_norm(keys, key_norm, op.eps)), values]).to(cache.dtype)
+        pairs = torch.stack([rotate(rms_norm(keys, key_norm, op.eps)), values])
+        state.cache[op.layer][:, step.slots] = to_fp8_bytes(pairs) if state.target.fp8_cache else pairs.to(state.dtype)
 
     return launch
 
@@ -88,6 +102,4 @@ def select(op: ops.Select, state: State) -> Launch:
     return lambda step: state.rows(op.out, step).copy_(state.rows(op.x, step)[step.selected])
 
 
-KERNELS: dict[str, Kernel] = {
-    kernel.__name__: kernel for kernel in (embed, norm, linear, rope, attention, select, sample)
-}
+KERNELS = {kernel.__name__: kernel for kernel in (embed, norm, linear, silu, rope, attention, select, sample)}

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from firstlight.kernels import ops
 from firstlight.kernels.batch import NO_TOKEN, Samples, Sampling, uniform
-from firstlight.kernels.torch.state import Launch, State, Step
+from firstlight.kernels.torch.state import Eager, Launch, State, Step
 
 ROWS_AT_ONCE = 64  # bounds the memory that sorting the vocabulary borrows
 
@@ -77,7 +77,8 @@ class _Sampler:
 
 def sample(op: ops.Sample, state: State) -> Launch:
     def launch(step: Step) -> None:
-        logits, sampling = state.rows(op.logits, step), step.batch.sampling
+        sampling = step.batch.sampling
+        logits = state.rows(op.logits, step)[: len(sampling.rows)]  # without a graph's padding
         if not len(logits):
             return
         width = sampling.top_width
@@ -91,4 +92,4 @@ def sample(op: ops.Sample, state: State) -> Launch:
             table[:, 3 + width :].astype(np.float32),
         )
 
-    return launch
+    return Eager(launch)

@@ -1,8 +1,9 @@
 """What the kernels of PyTorch-based back ends work on: buffers, weights, the cache, and one step's indices."""
 
+import importlib
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from firstlight.kernels.backend import Advance, Capacity, Target
 from firstlight.kernels.batch import Batch, Samples
+from firstlight.kernels.chains import LAST_RESORT, MODULES
 from firstlight.kernels.floats import BFLOAT16, FLOAT8, Array
 from firstlight.kernels.ops import BLOCK_TOKENS, Buffer, Program
 from firstlight.kernels.weights import Encoding, Matrix, Vector
@@ -29,7 +31,9 @@ def from_numpy(array: Array) -> Tensor:
 class DeviceMatrix:
     values: Tensor  # [outputs, inputs]
     scales: Tensor | None  # [outputs, groups]
+    encoding: Encoding
     group: int
+    groups: int
 
 
 @dataclass
@@ -42,8 +46,10 @@ class Step:
     selected: Tensor
     starts: Tensor
     computed: Tensor
-    tables: Tensor  # [sequences, blocks], padded with 0
+    table_starts: Tensor
+    tables: Tensor
     samples: Samples | None = None
+    shared: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the rest
 
     def rows(self, buffer: Buffer) -> int:
         return len(self.selected if buffer.selected else self.tokens)
@@ -51,46 +57,61 @@ class Step:
 
 def step_indices(batch: Batch) -> list[Array]:
     """The arrays of a Step, in its order."""
-    counts = np.diff(batch.table_starts)
-    tables = np.zeros((len(counts), counts.max()), np.int32)
-    tables[np.arange(counts.max()) < counts[:, None]] = batch.tables
     blocks, offsets = np.divmod(batch.positions, BLOCK_TOKENS)
-    slots = tables[np.repeat(np.arange(len(counts)), np.diff(batch.starts)), blocks] * BLOCK_TOKENS + offsets
-    return [batch.tokens, slots.astype(np.int32), batch.selected, batch.starts, batch.computed, tables]
+    slots = batch.tables[np.repeat(batch.table_starts[:-1], np.diff(batch.starts)) + blocks] * BLOCK_TOKENS + offsets
+    indices = batch.selected, batch.starts, batch.computed, batch.table_starts, batch.tables
+    return [batch.tokens, slots.astype(np.int32), *indices]
 
 
 class State:
-    def __init__(self, program: Program, target: Target, capacity: Capacity, advance: Advance) -> None:
+    def __init__(
+        self, program: Program, target: Target, kernels: dict[str, str], capacity: Capacity, advance: Advance
+    ) -> None:
         self.target = target
         self.device = torch.device(target.device)
         self.dtype: torch.dtype = getattr(torch, target.dtype)
-        self._advance = advance
+        self.cache: dict[int, Tensor] = {}
+        self.kept: dict[Any, Any] = {}  # what a kernel's layers share for good
+        self.noted: list[Any] = []  # the Triton launches on the meta device
+        self._kernels, self._advance, self._layers = kernels, advance, program.cache_layers
         self._matrices: dict[tuple[Matrix, ...], DeviceMatrix] = {}
         self._buffers = {
-            buffer: self._empty(
+            buffer: self.empty(
                 (capacity.selected if buffer.selected else capacity.tokens, buffer.width),
                 torch.float32 if buffer.wide else self.dtype,
             )
             for buffer in program.buffers
         }
-        # Keys and values, [2, slots, heads, dim]. Unwritten slots hold anything, so kernels must not read them.
-        self.cache = {
-            layer: self._empty((2, capacity.blocks * BLOCK_TOKENS, heads.keys, heads.dim), self.dtype)
-            for layer, heads in program.cache_layers.items()
-        }
 
-    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def kernel(self, slot: str, name: str) -> Any:
+        chosen = self._kernels.get(slot, LAST_RESORT)
+        return importlib.import_module(f"firstlight.kernels.{MODULES.get(chosen, chosen)}").KERNELS[name]
+
+    def allocate_cache(self, blocks: int) -> None:
+        """Keys and values, [2, slots, heads, dim], FP8 as bytes. Unwritten slots hold anything, so none may be read."""
+        dtype = torch.uint8 if self.target.fp8_cache else self.dtype
+        for layer, heads in self._layers.items():
+            self.cache[layer] = self.empty((2, blocks * BLOCK_TOKENS, heads.keys, heads.dim), dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def rows(self, buffer: Buffer, step: Step) -> Tensor:
         return self._buffers[buffer][: step.rows(buffer)]
 
+    def staged(self, array: Array) -> Tensor:
+        """A host tensor that the device can copy without waiting for its queue."""
+        tensor = from_numpy(np.ascontiguousarray(array))
+        return tensor.pin_memory() if self.device.type == "cuda" else tensor
+
     def upload(self, array: Array) -> Tensor:
-        return from_numpy(np.ascontiguousarray(array)).to(self.device, non_blocking=True)
+        return self.staged(array).to(self.device, non_blocking=True)
 
     def vector(self, *parts: Vector | None) -> Tensor | None:
         vectors = [part for part in parts if part is not None]
         self._advance(sum(vector.length * 4 for vector in vectors))
+        if vectors and self.device.type == "meta":
+            return self.empty((sum(vector.length for vector in vectors),), torch.float32)
         return self.upload(np.concatenate([vector.read() for vector in vectors])) if vectors else None
 
     def matrix(self, parts: tuple[Matrix, ...]) -> DeviceMatrix:
@@ -101,17 +122,29 @@ class State:
     def _load(self, parts: tuple[Matrix, ...]) -> DeviceMatrix:
         first, outputs = parts[0], [part.outputs for part in parts]
         is_float = first.encoding is Encoding.FLOAT
-        values = self._empty((sum(outputs), first.inputs), self.dtype if is_float else torch.uint8)
-        scales = self._empty((sum(outputs), first.groups), torch.float32)
+        values = self.empty((sum(outputs), first.inputs), self.dtype if is_float else torch.uint8)
+        scales = self.empty((sum(outputs), first.groups), torch.float32)
         for part, own_values, own_scales in zip(parts, values.split(outputs), scales.split(outputs), strict=True):
+            if self.device.type == "meta":
+                break
             codes = part.read()
             own_values.copy_(from_numpy(codes.values))
             if codes.scales is not None:
                 own_scales.copy_(from_numpy(codes.scales))
             self._advance(part.size(self.target.float_bytes))
-        return DeviceMatrix(values, None if is_float else scales, first.group)
+        return DeviceMatrix(values, None if is_float else scales, first.encoding, first.group, first.groups)
 
 
 Launch = Callable[[Step], Any]
 # Loads an op's weights and returns the function that runs it. A kernel's module lists these as KERNELS, by op name.
 Kernel = Callable[[Any, State], Launch]
+
+
+@dataclass(frozen=True)
+class Eager:
+    """A launch that looks at the batch on the host, so that no graph can replay it."""
+
+    launch: Launch
+
+    def __call__(self, step: Step) -> None:
+        self.launch(step)

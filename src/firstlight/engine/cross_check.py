@@ -1,0 +1,87 @@
+"""Compiles every Triton kernel that a GPU would be given, without that GPU."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from firstlight.checkpoint.config import Config
+from firstlight.engine.devices import BFLOAT16_GPUS
+from firstlight.engine.plan import weight_traits
+from firstlight.errors import Cause, StartError
+from firstlight.hardware import host
+from firstlight.hardware.gpu_catalogue import Capability
+from firstlight.kernels import selection
+from firstlight.kernels.backend import Capacity, Target
+from firstlight.kernels.chains import slots_of
+from firstlight.models.model import Model, Source
+from firstlight.models.sharding import Shard
+from firstlight.runner.trials import trial_batch
+
+if TYPE_CHECKING:
+    from firstlight.kernels.triton.compiling import Variant
+
+SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+# Family, sizes, quantization and tensor-parallel size: Qwen3-32B-FP8, Llama-405B-FP8, Qwen3-VL-8B and Qwen3-0.6B.
+MODELS = (
+    ("qwen3", (5120, 25600, 64, 8, 151936), BLOCK_FP8, 1),
+    ("llama", (16384, 53248, 128, 8, 128256), {"quant_method": "fbgemm_fp8"}, 8),
+    ("qwen3", (4096, 12288, 32, 8, 151936), None, 1),
+    ("qwen3", (1024, 3072, 16, 8, 151936), None, 2),
+)
+CAPACITY = Capacity(tokens=4096, selected=1024, blocks=1024)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    title: str
+    dtype: str
+    cubin_bytes: int = 0
+    shared_bytes: int = 0
+    failure: str = ""
+
+
+def parse_architecture(name: str) -> Capability:
+    if found := re.fullmatch(r"(?:sm_?)?([7-9]|1\d)\.?(\d)[af]?", name.strip().lower()):
+        return int(found[1]), int(found[2])
+    raise StartError(Cause.BAD_ARGUMENT, f"--compile-for cannot be {name!r}.", "name an architecture, such as sm_120")
+
+
+def _variants(target: Target) -> Iterator["Variant"]:
+    from firstlight.kernels.triton.compiling import variants
+
+    # Decodes and prefills, each with and without splitting the keys.
+    batches = [trial_batch([1]), trial_batch([1] * 1024), trial_batch([4096]), trial_batch([2], cached=4096)]
+    for family, sizes, quantization, ranks in MODELS:
+        values = dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": 2}
+        config = Config(values | {"model_type": family, "quantization_config": quantization})
+        program = Model(Source(Path("/nonexistent"), config, has_weights=False)).program_of(Shard(0, ranks))
+        own = dataclasses.replace(target, **weight_traits([program]))  # type: ignore[arg-type]
+        kernels = selection.chosen(selection.judge(slots_of(program, own), own, elsewhere=True), own)
+        yield from variants(program, own, kernels, CAPACITY, batches)
+
+
+def compile_for(capability: Capability, backend: str, fp8_cache: bool) -> Iterator[Compiled]:
+    """In each 16-bit type that the GPU has."""
+    if not (find_spec("torch") and find_spec("triton")):
+        message = "--compile-for needs PyTorch and Triton."
+        raise StartError(Cause.PACKAGE_VERSION_CONFLICT, message, "pip install 'firstlight[gpu]'")
+
+    def build(variant: "Variant", dtype: str) -> Compiled:
+        try:
+            return Compiled(variant.title, dtype, *variant.compile(capability))
+        except Exception as error:  # Triton raises all sorts
+            return Compiled(
+                variant.title, dtype, failure=f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
+            )
+
+    with ThreadPoolExecutor(host.usable_cores()) as threads:
+        for dtype in ("bfloat16", "float16")[capability < BFLOAT16_GPUS :]:
+            target = Target(backend, "cuda", dtype, capability=capability, fp8_cache=fp8_cache)
+            found = list(dict.fromkeys(_variants(target)))
+            yield from threads.map(build, found, [dtype] * len(found))

@@ -1,0 +1,73 @@
+"""One rank, in a process of its own. Its methods are what the engine's process may call."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from firstlight.errors import FirstlightError, LinkError, explain_unforeseen
+from firstlight.kernels.backend import Capacity, Footprint, Links, Meeting, Target
+from firstlight.kernels.batch import Batch, Samples
+from firstlight.models.model import Model, Source
+from firstlight.models.sharding import Shard
+from firstlight.runner.runner import Runner
+
+
+class Rank:
+    def __init__(self) -> None:
+        self._links: Links | None = None
+        self._loaded = 0
+
+    def perform(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        """An error comes back as a value, and as one of firstlight's, which the caller can always unpickle."""
+        try:
+            return getattr(self, method)(*arguments)
+        except FirstlightError as error:
+            return error
+        except Exception as error:
+            return explain_unforeseen(error)
+
+    def pulse(self) -> int:
+        """Called on a thread of its own, as a sign of life. Returns the bytes of weights that are loaded."""
+        return self._loaded
+
+    def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+    def open_meeting(self, host: str | None) -> Meeting:
+        from firstlight.kernels.torch.links import MeetingPlace
+
+        self._place = MeetingPlace(host)
+        return self._place.meeting
+
+    def prepare(self, target: Target) -> None:
+        """Import PyTorch, so that a slow disk does not count against the links."""
+        os.environ.update(target.variables)
+        if target.cpus:
+            os.sched_setaffinity(0, target.cpus)
+        import firstlight.kernels.torch.links  # noqa: F401
+
+    def connect(self, meeting: Meeting, address: str, shard: Shard, target: Target) -> None:
+        from firstlight.kernels.torch.links import TorchLinks
+
+        rank = shard.stage * shard.tensor_size + shard.tensor_rank
+        try:
+            self._links = links = TorchLinks(meeting, address, rank, shard.tensor_size, shard.stages, target.device)
+        except RuntimeError as error:
+            raise LinkError(" ".join(str(error).split())[:300]) from error
+        links.check()
+
+    def load(self, source: Source, shard: Shard, target: Target, kernels: dict[str, str], capacity: Capacity) -> None:
+        def advance(size: int) -> None:
+            self._loaded += size
+
+        self._runner = Runner(Model(source), shard, target, kernels, capacity, advance, self._links)
+
+    def step(self, batch: Batch, samples: bool) -> Samples | None:
+        result = self._runner.step(batch)
+        return result.samples if samples else None
+
+    def profile(self) -> Footprint:
+        return self._runner.profile()
+
+    def settle(self, capacity: Capacity) -> None:
+        self._runner.settle(capacity)
