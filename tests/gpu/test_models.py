@@ -1,0 +1,58 @@
+"""Whole models on the GPU back ends, without a GPU."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from firstlight import LLM, SamplingParams
+from support import checkpoints
+from support.accuracy import Judge, check_served, random_prompts
+from support.servers import run, serving
+
+
+def test_the_interpreter_serves_block_fp8_within_the_accuracy_bound(tiny, tmp_path):
+    folder, exact = checkpoints.write_fp8(tiny, tmp_path, "block")
+    with serving(folder, "--device", "cpu", "--kernels", "triton", "--dtype", "float16") as server:
+        assert all(f"triton.{name}: " in server.log for name in ("w8a16", "linear", "attention", "rope", "norm"))
+        print(check_served(server, Judge(exact), random_prompts([5, 70]), new_tokens=6))
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_replayed_steps_equal_eager_ones(tmp_path, kernels):
+    folder = checkpoints.write_random(tmp_path, "qwen3", num_hidden_layers=1, head_dim=16, num_key_value_heads=1)
+    llm = LLM(folder, kernels=kernels, dtype="float32", max_model_len=64, enable_prefix_caching=False)
+    prompts = random_prompts([14, 3, 31])
+    params = [SamplingParams(seed=n, max_tokens=n, logprobs=0, ignore_eos=True) for n in (2, 3, 4)]
+    eager = llm.generate(prompts, params, use_tqdm=False)
+    runner = llm._engines[0].workers.runner
+    runner.settle(dataclasses.replace(runner._capacity, graph_rows=4))  # records on other tokens and blocks
+    assert set(runner.executable._graphs._recorded) == {1, 2, 4}
+    for expected, found in zip(eager, llm.generate(prompts, params, use_tqdm=False), strict=True):
+        assert found.outputs[0].token_ids == expected.outputs[0].token_ids
+        assert found.outputs[0].cumulative_logprob == pytest.approx(expected.outputs[0].cumulative_logprob, abs=1e-4)
+
+
+@pytest.mark.parametrize("architecture", os.environ.get("FIRSTLIGHT_TEST_GPUS", "sm_86 sm_90 sm_110 sm_120").split())
+def test_every_kernel_compiles_within_shared_memory(architecture):
+    result = run("selftest", "--compile-for", architecture)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert all(f" {name} " in result.stdout for name in ("float16", "multiply", "attend", "rope_heads", "norm_rows"))
+    assert ("quantize" in result.stdout) == (int(architecture[3:]) >= 89)
+
+
+def test_an_architecture_that_the_compiler_lacks_fails():
+    result = run("selftest", "--compile-for", "sm_199")
+    assert result.returncode != 0
+
+
+def test_the_gpu_check_needs_only_pytorch_triton_and_transformers(tmp_path):
+    absent = ["msgspec", "psutil", "elftools", "starlette", "uvicorn", "llguidance", "prometheus_client"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
+    command = [sys.executable, Path(__file__).parents[2] / "benchmarks/gpu_check.py", "--rehearse"]
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
+    assert "of bandwidth" in result.stdout

@@ -1,0 +1,162 @@
+"""Each GPU kernel on the CPU, against the reference: Triton's in its interpreter, with a real GPU's tile sizes."""
+
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from firstlight.kernels import backend, cases
+from firstlight.kernels.backend import Target
+from firstlight.kernels.compare import check
+from firstlight.kernels.floats import FLOAT8, to_float8, to_float32
+from firstlight.kernels.ops import Heads
+from firstlight.kernels.weights import Codes, Encoding, Matrix
+
+seeds = st.integers(0, 2**32).map(np.random.default_rng)
+gpus = st.sampled_from([(7, 5), (8, 6), (9, 0)])
+dtypes = st.sampled_from(["float16", "float32"])
+ATTENTION = {"rope": "triton.rope", "attention": "triton.attention"}
+
+
+def target(capability=None, dtype="float16", **fields):
+    return Target("gpu", "cpu", dtype, capability=capability, **fields)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "encoding"), [*(("triton.linear", encoding) for encoding in Encoding), ("triton.w8a8", Encoding.FP8)]
+)
+@settings(max_examples=20)
+@given(
+    random=seeds,
+    gpu=gpus,
+    dtype=dtypes,
+    outputs=st.lists(st.integers(9, 100), min_size=1, max_size=2),
+    inputs=st.integers(1, 300),
+    group=st.sampled_from([0, 24, 64, 128]),
+    rows=st.sampled_from([1, 16, 17, 70]),
+    bias=st.booleans(),
+    ending=st.sampled_from(["plain", "gated", "accumulate"]),
+)
+def test_products(kernel, encoding, random, gpu, dtype, outputs, inputs, group, rows, bias, ending):
+    gpu, group = ((9, 0), group // 64 * 64) if kernel == "triton.w8a8" else (gpu, group)
+    outputs = outputs[:1] * 2 if ending == "gated" else outputs
+    matrices = [cases.random_matrix(random, count, inputs, encoding, group) for count in outputs]
+    flags = {"bias": bias, "gated": ending == "gated", "accumulate": ending == "accumulate"}
+    case = cases.linear_case(random, matrices, [rows], **flags)
+    check(case, target(gpu, dtype), dict.fromkeys(case.program.slots, kernel))
+
+
+def test_a_product_of_several_bands():
+    random = np.random.default_rng(0)
+    case = cases.linear_case(random, [cases.random_matrix(random, 130, 20, Encoding.FLOAT)], [650])
+    check(case, target((8, 0)), {"linear": "triton.linear"})
+
+
+@pytest.mark.parametrize("gpu", [(8, 0), (9, 0)])
+def test_every_finite_fp8_code_is_exact(gpu):
+    codes = np.array([code for code in range(256) if code & 127 != 127], np.uint8)[:, None].view(FLOAT8)
+    matrix = Matrix(254, 1, lambda: Codes(codes, np.ones((254, 1), np.float32)), Encoding.FP8, 1)
+    case = cases.linear_case(np.random.default_rng(0), [matrix], [1])
+    case.batches[0].inputs["x"][:] = 1
+    executable = backend.load(case.program, target(gpu), {"linear_fp8": "triton.w8a16"}, case.capacity)
+    np.testing.assert_array_equal(executable.run(case.batches[0]).outputs["out"], to_float32(codes).T)
+
+
+def test_rounding_to_fp8_is_pytorchs():
+    exact = to_float32(np.arange(127, dtype=np.uint8).view(FLOAT8))
+    ties = (exact[1:] + exact[:-1]) / 2
+    sizes = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 999), np.float32([1e-9, 470, 1e9])])
+    values = np.resize(np.concatenate([sizes, -sizes]), (32, 32))
+    expected = torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+    np.testing.assert_array_equal(to_float8(values).view(np.uint8), expected)
+
+    case = cases.attention_case(np.random.default_rng(0), Heads(1, 1, 32), [[32]])
+    case.batches[0].inputs["qkv"][:, 64:], case.batches[0].tables[:] = values, [0, 1]
+    executable = backend.load(case.program, target(fp8_cache=True), ATTENTION, case.capacity)
+    executable.run(case.batches[0])
+    np.testing.assert_array_equal(executable.state.cache[0][1, :32, 0], expected)
+
+
+@settings(max_examples=25)
+@given(
+    random=seeds,
+    gpu=gpus,
+    dtype=dtypes,
+    keys=st.integers(1, 2),
+    group=st.sampled_from([1, 3, 8, 17]),
+    dim=st.sampled_from([8, 72, 128]),
+    steps=st.lists(st.tuples(st.integers(1, 5), st.sampled_from([0, 1, 33])), min_size=1, max_size=2),
+    window=st.sampled_from([0, 0, 1, 21]),
+    norms=st.booleans(),
+    fp8_cache=st.booleans(),
+)
+def test_rope_and_attention(random, gpu, dtype, keys, group, dim, steps, window, norms, fp8_cache):
+    case = cases.attention_case(random, Heads(keys * group, keys, dim), steps, window=window, norms=norms)
+    check(case, target(gpu, dtype, fp8_cache=fp8_cache), ATTENTION)
+
+
+@pytest.mark.parametrize("window", [0, 200])
+def test_split_keys_in_decode_and_in_a_mixed_batch(window):
+    steps = [[520, 2], [1, 1], [3, 1]]
+    check(
+        cases.attention_case(np.random.default_rng(0), Heads(2, 1, 16), steps, window=window), target((8, 0)), ATTENTION
+    )
+
+
+@settings(max_examples=10)
+@given(random=seeds, width=st.integers(9, 1500), rows=st.integers(1, 5), dtype=dtypes)
+def test_norm_and_silu(random, width, rows, dtype):
+    check(cases.norm_case(random, width, [rows]), target(dtype=dtype), {"norm": "triton.norm"})
+    matrices = [cases.random_matrix(random, width, 40, Encoding.FLOAT) for _ in range(2)]
+    case = cases.linear_case(random, matrices, [rows], gated=True)
+    check(case, target(dtype=dtype), {"linear": "torch.cublas", "silu": "triton.silu"})
+
+
+def test_the_plain_fp8_cache():
+    case = cases.attention_case(np.random.default_rng(0), Heads(4, 2, 24), [[20, 3], [1, 1]])
+    check(case, target(fp8_cache=True), dict.fromkeys(ATTENTION, "torch.plain"))
+
+
+def test_scaled_mm():
+    random = np.random.default_rng(0)
+    case = cases.linear_case(random, [cases.random_matrix(random, 48, 96, Encoding.FP8)], [1, 19], bias=True)
+    check(case, target((9, 0), "bfloat16"), {"linear_fp8": "torch.scaled_mm"})
+
+
+class StandInWrapper:
+    """FlashInfer's documented contract. The library itself runs only on a GPU."""
+
+    def __init__(self, workspace, layout):
+        assert layout == "NHD"
+
+    def plan(self, rows, page_starts, pages, in_last_page, heads, key_heads, dim, page, *, window_left, **_):
+        self.runs = []
+        for at, last in enumerate(in_last_page.tolist()):
+            own = pages[page_starts[at] : page_starts[at + 1]]
+            self.runs.append((slice(rows[at], rows[at + 1]), own, (len(own) - 1) * page + last, window_left))
+
+    def run(self, queries, cache):
+        parts = []
+        for rows, pages, length, left in self.runs:
+            keys, values = (half[pages].flatten(0, 1)[:length].transpose(0, 1) for half in cache)
+            distance = torch.arange(length)[-len(queries[rows]) :, None] - torch.arange(length)
+            visible = (distance >= 0) & (distance <= (length if left < 0 else left))
+            attend = torch.nn.functional.scaled_dot_product_attention
+            parts.append(attend(queries[rows].transpose(0, 1), keys, values, visible, enable_gqa=True).transpose(0, 1))
+        return torch.cat(parts)
+
+
+@pytest.mark.parametrize("window", [0, 7])
+def test_what_flashinfer_is_handed(monkeypatch, window):
+    monkeypatch.setitem(sys.modules, "flashinfer", types.ModuleType("flashinfer"))
+    sys.modules["flashinfer"].BatchPrefillWithPagedKVCacheWrapper = StandInWrapper
+    case = cases.attention_case(np.random.default_rng(0), Heads(4, 2, 16), [[32, 3], [1, 2]], window=window)
+    for batch in case.batches:  # as the engine sends them: only the blocks that hold tokens
+        counts = -(-(batch.computed + np.diff(batch.starts)) // 16)
+        owned = [batch.tables[first:][:count] for first, count in zip(batch.table_starts, counts, strict=False)]
+        batch.tables, batch.table_starts = np.concatenate(owned), np.cumsum([0, *counts], dtype=np.int32)
+    check(case, target(dtype="float32"), {"rope": "torch.plain", "attention": "torch.flashinfer"})
