@@ -1,0 +1,28 @@
+"""Looks at the processes that a test started."""
+
+import contextlib
+
+import psutil
+
+from support.servers import wait_until
+
+
+def children(server):
+    return psutil.Process(server.process.pid).children(recursive=True)
+
+
+def all_end(processes):
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    with contextlib.suppress(AssertionError):
+        return wait_until(lambda: all(map(has_ended, processes)), 30)
+    raise AssertionError([process.cmdline()[:3] for process in processes if not has_ended(process)])
+
+
+def listening_hosts(processes):
+    sockets = [item for process in processes for item in process.net_connections("tcp") if item.status == "LISTEN"]
+    return {item.laddr.ip.removeprefix("::ffff:").replace("::1", "127.0.0.1") for item in sockets}
