@@ -43,9 +43,14 @@ SHAPES: dict[str, dict[str, Any]] = {
         ("qwen3-8b", (36, 4096, 12288, 32, 8), False),
     )
 }
+SHAPES["qwen3-30b-a3b"] = QWEN3 | dict(zip(SIZES, (48, 2048, 6144, 32, 4), strict=True))
+SHAPES["qwen3-30b-a3b"] |= {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "norm_topk_prob": True}
+SHAPES["qwen3-30b-a3b"] |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+W4A16 = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}}
 FORMATS: dict[str, dict[str, Any] | None] = {
     "bf16": None,
     "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "int4": {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"all": W4A16}},
 }
 POOL = 10_000_019  # values are windows onto one pool, because drawing billions takes minutes
 SPREAD = 0.02
@@ -60,6 +65,7 @@ class Tensors(DeclaredWeights):
         self._form, self._random = form, np.random.default_rng(0)
         self._floats = to_bfloat16(self._random.normal(0, SPREAD, (1, POOL)))[0]
         self._fp8 = self._random.integers(0, 256, POOL, np.uint8) & 0xBF  # finite, and below 2
+        self._words = self._random.integers(0, 2**32, POOL, np.uint32)
 
     def _drawn(self, name: str, dtype: str, pool: Array, *shape: int) -> None:
         self.entries[name] = dtype, shape, lambda: np.resize(pool[self._random.integers(POOL // 2) :], shape)
@@ -70,6 +76,10 @@ class Tensors(DeclaredWeights):
     def linear(self, module: str, outputs: int, inputs: int) -> Matrix:
         if self._form == "bf16" or not module.endswith("_proj"):
             return self.table(f"{module}.weight", outputs, inputs)
+        if self._form == "int4":
+            self._drawn(f"{module}.weight_packed", "I32", self._words, outputs, inputs // 8)
+            self._filled(f"{module}.weight_scale", SPREAD / 4, outputs, -(-inputs // 128))
+            return super().linear(module, outputs, inputs)
         self._drawn(f"{module}.weight", "F8_E4M3", self._fp8, outputs, inputs)
         self._filled(f"{module}.weight_scale_inv", 2 * SPREAD, -(-outputs // 128), -(-inputs // 128))
         return super().linear(module, outputs, inputs)

@@ -8,8 +8,9 @@
 // Weights and cached keys lie in strips of 16 outputs, [depth / 2][16][2]. The four strips of a panel of weights
 // take turns, a cache line each, so that a product reads memory as one stream.
 enum { FL_STRIP = 16, FL_PANEL_STRIPS = 4, FL_LINE = 64 };
-enum FlFormat { FL_BF16, FL_FP8 };
-enum FlOpKind { FL_EMBED, FL_NORM, FL_LINEAR, FL_ROPE, FL_ATTENTION, FL_SELECT, FL_SAMPLE, FL_OP_KINDS };
+enum FlFormat { FL_BF16, FL_FP8, FL_INT8, FL_INT4 };
+enum FlActivation { FL_NO_ACTIVATION, FL_GATE, FL_GELU, FL_GELU_TANH };
+enum FlOpKind { FL_EMBED, FL_NORM, FL_LINEAR, FL_ROPE, FL_ATTENTION, FL_SELECT, FL_SAMPLE, FL_EXPERTS, FL_REORDER, FL_OP_KINDS };
 
 // Rows of activations. The stride leaves room for whole strips, and the padding holds zeros.
 struct FlBuffer {
@@ -23,6 +24,7 @@ struct FlBuffer {
 struct FlMatrix {
   uint8_t* codes;  // whole panels
   float* scales;   // [panels][groups][64], or null
+  float* offsets;  // likewise: what a zero point adds to each weight of its group
   int64_t format;
   int64_t strips;
   int64_t depth;  // inputs, rounded up to 8
@@ -47,6 +49,7 @@ struct FlEmbed {
 struct FlNorm {
   FlBuffer in, out;
   const float* weight;
+  const float* bias;  // null for an RMS norm
   double eps;
 };
 
@@ -61,7 +64,7 @@ struct FlLinear {
   FlBuffer in, out;
   FlMatrix matrix;
   const float* bias;
-  int64_t gated;       // strips alternate between gate and up
+  int64_t activation;  // with FL_GATE, strips alternate between gate and up
   int64_t accumulate;  // add to `out`
   FlScreen screen;
 };
@@ -78,6 +81,7 @@ struct FlAttention {
   FlBuffer queries, out;
   FlCache cache;
   int64_t window;  // 0 for none
+  int64_t causal;
 };
 
 struct FlSelect {
@@ -86,6 +90,18 @@ struct FlSelect {
 
 struct FlSample {
   FlBuffer logits;
+};
+
+struct FlExperts {
+  FlBuffer in, logits, out;
+  const FlMatrix* ups;  // one an expert, gated
+  const FlMatrix* downs;
+  int64_t chosen, normalize, accumulate;
+};
+
+struct FlReorder {
+  FlBuffer in, out;
+  const float* order;
 };
 
 struct FlSampleRow {

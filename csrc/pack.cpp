@@ -70,11 +70,23 @@ bool holds_fp8_nan(const uint8_t* codes, int64_t count) {
   return largest == 0x7f;
 }
 
+// From eight unsigned codes in order, to signed ones with the even inputs' first.
+void deal_nibbles(uint8_t* words, int64_t count) {
+  for (int64_t at = 0; at < count; ++at) {
+    uint32_t word, swap;
+    std::memcpy(&word, words + 4 * at, 4);
+    swap = (word ^ word >> 4) & 0x00f000f0, word ^= swap ^ swap << 4;
+    swap = (word ^ word >> 8) & 0x0000ff00, word ^= swap ^ (swap << 8) ^ 0x88888888;
+    std::memcpy(words + 4 * at, &word, 4);
+  }
+}
+
 }  // namespace
 
 void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t source_stride, int64_t rows,
              int64_t columns, int64_t first, int64_t spacing) {
-  const int64_t code_bytes = matrix->format == FL_BF16 ? 2 : 1;
+  const int64_t bits = matrix->format == FL_BF16 ? 16 : matrix->format == FL_INT4 ? 4 : 8;
+  const int64_t row_bytes = bits == 4 ? (columns + 7) / 8 * 4 : columns * bits / 8;
   const int64_t groups = (matrix->depth + matrix->group - 1) / matrix->group;
   parallel_for(*static_cast<Pool*>(pool), (rows + FL_STRIP - 1) / FL_STRIP, [&](int64_t task, int) {
     const int64_t count = std::min<int64_t>(FL_STRIP, rows - task * FL_STRIP);
@@ -83,16 +95,19 @@ void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t 
     for (int64_t row = 0; row < count; ++row) {
       const int64_t output = first + task * FL_STRIP * spacing + row;
       const int64_t panel = output / PANEL, column = output % PANEL;
-      targets[row] = matrix->codes + panel * matrix->depth * PANEL * code_bytes + column / FL_STRIP * FL_LINE +
-                     column % FL_STRIP * 2 * code_bytes;
+      targets[row] = matrix->codes + panel * matrix->depth * PANEL * bits / 8 + column / FL_STRIP * FL_LINE +
+                     column % FL_STRIP * (bits == 8 ? 2 : 4);
       // A NaN weight makes its whole output NaN. Saying so in the scale spares the decoders that case.
       if (matrix->format == FL_FP8 && holds_fp8_nan(from + row * source_stride, columns))
         matrix->scales[panel * groups * PANEL + column] = NAN;
     }
     const bool whole_strip = count == FL_STRIP && first % FL_STRIP == 0;
-    if (code_bytes == 2)
-      pack_rows<WordPairs>(targets, whole_strip, from, source_stride, count, columns * 2);
+    if (bits == 8)
+      pack_rows<BytePairs>(targets, whole_strip, from, source_stride, count, row_bytes);
     else
-      pack_rows<BytePairs>(targets, whole_strip, from, source_stride, count, columns);
+      pack_rows<WordPairs>(targets, whole_strip, from, source_stride, count, row_bytes);
+    if (bits == 4)
+      for (int64_t at = 0; at < row_bytes; at += 4)
+        for (int64_t row = 0; row < (whole_strip ? 1 : count); ++row) deal_nibbles(targets[row] + place(at), whole_strip ? FL_STRIP : 1);
   });
 }

@@ -23,6 +23,14 @@ def tiny(tmp_path_factory):
     return checkpoints.write_random(tmp_path_factory.mktemp("tiny"), "qwen3")
 
 
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """A random-weight Qwen3-VL."""
+    from support.pictures import write_seeing
+
+    return write_seeing(tmp_path_factory.mktemp("seeing"))
+
+
 @pytest.fixture
 def tiny_copy(tiny, tmp_path):
     return checkpoints.copy(tiny, tmp_path / "model")

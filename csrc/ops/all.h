@@ -2,9 +2,11 @@
 #pragma once
 // clang-format off
 #include "math.h"
+#include "integers.h"
 #include "tile.h"
 #include "rowwise.h"
 #include "linear.h"
+#include "experts.h"
 #include "cache.h"
 #include "rope.h"
 #include "attention.h"
@@ -31,4 +33,6 @@ constexpr KernelSet KERNELS = {{
     untyped<FlAttention, attention>,
     untyped<FlSelect, select_rows>,
     untyped<FlSample, sample>,
+    untyped<FlExperts, experts>,
+    untyped<FlReorder, reorder>,
 }, stream, spin};

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache. Keys are cut into spans at fixed absolute positions. Each span yields
+// Attention over the paged cache. Keys are cut into spans at fixed absolute positions. Each span yields
 // a partial result that owes nothing to the others, and those merge in order, so a query's output has the same
 // bits whether it runs alone or among many, and whether one thread takes all its spans or each takes one.
 #pragma once
@@ -11,6 +11,7 @@ constexpr int QUERY_ROWS = 96;  // about how many (token, head) rows a task hold
 struct QueryGroup {
   Run run;
   int64_t kv_head;
+  int64_t length;         // of its whole sequence
   int64_t first_partial;  // where its spans' results go, when spans are separate tasks
 };
 
@@ -22,6 +23,7 @@ class Attender {
         cache_(op.cache),
         run_(queries.run),
         kv_head_(queries.kv_head),
+        length_(queries.length),
         padded_(padded_dim(cache_)),
         group_(cache_.heads / cache_.kv_heads),
         rows_(run_.count * group_) {}
@@ -105,7 +107,9 @@ class Attender {
   }
 
  private:
-  int64_t end_key(int64_t row) const { return run_.position + static_cast<uint32_t>(row) / static_cast<uint32_t>(group_) + 1; }
+  int64_t end_key(int64_t row) const {
+    return op_.causal ? run_.position + static_cast<uint32_t>(row) / static_cast<uint32_t>(group_) + 1 : length_;
+  }
   int64_t first_key(int64_t row) const { return op_.window ? larger(0, end_key(row) - op_.window) : 0; }
 
   Bf16* head_of(const FlBuffer& buffer, int64_t row) const {
@@ -179,7 +183,7 @@ class Attender {
   const FlAttention& op_;
   const FlCache& cache_;
   const Run run_;
-  const int64_t kv_head_, padded_, group_, rows_;
+  const int64_t kv_head_, length_, padded_, group_, rows_;
 };
 
 // One task for each group of queries, over all its spans.
@@ -239,7 +243,8 @@ void attention(Pool& pool, const FlAttention& op, const FlBatch& batch) {
     for (int64_t sequence = 0; sequence < batch.sequence_count; ++sequence)
       for (int64_t head = 0; head < op.cache.kv_heads; ++head)
         for_each_run(batch, sequence, tokens, [&](const Run& run) {
-          const QueryGroup queries{run, head, partials};
+          const int64_t length = batch.computed[sequence] + batch.starts[sequence + 1] - batch.starts[sequence];
+          const QueryGroup queries{run, head, length, partials};
           const Attender attender(op, queries);
           if (groups) groups[count] = queries;
           ++count;

@@ -23,7 +23,7 @@ constexpr int64_t panel_bytes(int64_t depth) {
 struct LinearScratch {
   alignas(64) float sums[MAX_BLOCK_ROWS][PANEL];
   alignas(64) uint8_t widened[panel_bytes<Bf16Weights>(MAX_CHUNK)];
-  alignas(64) int64_t staged_block;  // whose inputs follow this struct, where they need widening
+  alignas(64) const void* staged_block;  // the inputs that follow this struct, where they need widening
 };
 
 // One tile's pass over one chunk.
@@ -93,7 +93,7 @@ void widen_chunk(uint8_t* to, const uint8_t* from, int64_t depth, int64_t strips
       UNROLL for (int unit = 0; unit < LINE_DEPTH; unit += Format::DEPTH)
         UNROLL for (int part = 0; part < PARTS; ++part) {
           Operand steps[Format::DEPTH / STEP_DEPTH];
-          Format::decode(from + strip * LINE + strip_bytes<Format>(unit) + part * UNIT_BYTES / PARTS, steps);
+          decode_unit<Format>(from + strip * LINE + strip_bytes<Format>(unit) + part * UNIT_BYTES / PARTS, steps);
           UNROLL for (int pair = 0; pair < Format::DEPTH; pair += 2)
             store_bf16_pairs(to + panel_bytes<Bf16Weights>(at + unit + pair) + strip * LINE + part * LANES * 4,
                              steps + pair / STEP_DEPTH);
@@ -110,7 +110,7 @@ class Product {
     block_rows_ = round_up(divide_up(rows, blocks_), TILE_ROWS);
     blocks_ = divide_up(rows, block_rows_);
     // Panels are halved, or quartered, only where whole ones would leave threads idle.
-    for (task_strips_ = PANEL_STRIPS; task_strips_ > (op.gated ? 2 : 1); task_strips_ /= 2)
+    for (task_strips_ = PANEL_STRIPS; task_strips_ > (op.activation == FL_GATE ? 2 : 1); task_strips_ /= 2)
       if (blocks_ * divide_up(matrix_.strips, task_strips_) >= threads) break;
     columns_ = divide_up(matrix_.strips, task_strips_);
     const bool one_tile = rows <= (IS_QUANTIZED ? DIRECT_ROWS : TILE_ROWS) && strips_at_once(rows) == PANEL_STRIPS;
@@ -132,6 +132,8 @@ class Product {
     const int64_t first_strip = task % columns_ * task_strips_, strips = smaller(task_strips_, matrix_.strips - first_strip);
     const int64_t panel = first_strip / PANEL_STRIPS, within = first_strip % PANEL_STRIPS;
     const int64_t tiles = divide_up(rows, TILE_ROWS);
+    if (IS_QUANTIZED && matrix_.offsets)
+      for (int64_t line = 0; line < groups_ * PANEL_STRIPS; ++line) prefetch(address_of(matrix_.offsets + panel * groups_ * PANEL) + line * LINE);
     const bool widens = IS_QUANTIZED && rows > DIRECT_ROWS;
 
     Pass pass;
@@ -165,7 +167,7 @@ class Product {
         row += height;
       }
     }
-    scratch.staged_block = block;
+    scratch.staged_block = row_of<Bf16>(op_.in, first_row);
   }
 
  private:
@@ -174,7 +176,7 @@ class Product {
   const Input* chunk_inputs(int64_t block, int64_t rows, int64_t at, LinearScratch& scratch) const {
     if constexpr (!WIDENS_INPUTS) return row_of<Input>(op_.in, block * block_rows_) + at;
     Input* staged = reinterpret_cast<Input*>(&scratch + 1) + at / chunk_ * rows * STAGED_STRIDE;
-    if (scratch.staged_block != block)
+    if (scratch.staged_block != row_of<Bf16>(op_.in, block * block_rows_))
       for (int64_t row = 0; row < rows; ++row)
         stage_inputs(staged + row * STAGED_STRIDE, row_of<Bf16>(op_.in, block * block_rows_ + row) + at,
                      smaller(chunk_, matrix_.depth - at));
@@ -182,32 +184,56 @@ class Product {
   }
 
   void prefetch_outputs(int64_t first_row, int64_t rows, int64_t first_strip, int64_t strips) const {
-    const int64_t bytes = op_.gated ? FL_STRIP : FL_STRIP * 4;
+    const int64_t bytes = FL_STRIP * (op_.out.is_float ? 4 : op_.activation == FL_GATE ? 1 : 2);
     for (int64_t row = first_row; row < first_row + rows; ++row)
       for (int64_t at = 0; at < strips * bytes; at += LINE)
         prefetch(address_of(row_of<uint8_t>(op_.out, row)) + first_strip * bytes + at);
   }
 
+  // What the zero points add to a row: each group's offsets, times the sum of the group's inputs.
+  void find_shifts(float* shifts, int64_t row, int64_t first, int64_t count) const {
+    const Bf16* inputs = row_of<Bf16>(op_.in, row);
+    const float* offsets = matrix_.offsets + first / PANEL * groups_ * PANEL + first % PANEL;
+    for (int64_t column = 0; column < count; column += LANES) store(shifts + column, Floats{});
+    for (int64_t at = 0; at < matrix_.depth; offsets += PANEL) {
+      const int64_t end = smaller(matrix_.depth, at + matrix_.group);
+      Floats lanes{};
+      for (; at + LANES <= end; at += LANES) lanes += widen(load<Halves>(inputs + at));
+      float total = sum_of(lanes);
+      for (; at < end; ++at) total += widen(inputs[at]);
+      for (int64_t column = 0; column < count; column += LANES)
+        store(shifts + column, multiply_add(load<Floats>(offsets + column), splat(total), load<Floats>(shifts + column)));
+    }
+  }
+
   void finish(const float* sums, int64_t first_row, int64_t rows, int64_t first_strip, int64_t strips) const {
-    const int64_t first = first_strip * FL_STRIP;
+    const int64_t first = first_strip * FL_STRIP, count = strips * FL_STRIP;
     const float* scales = matrix_.scales && groups_ == 1 ? matrix_.scales + first : nullptr;
     const float* bias = op_.bias ? op_.bias + first : nullptr;
-    for (int64_t row = 0; row < rows; ++row, sums += PANEL) {
+    const bool has_zeros = IS_QUANTIZED && matrix_.offsets;
+    alignas(64) float shifts[PANEL] = {};
+    for (int64_t row = first_row; row < first_row + rows; ++row, sums += PANEL) {
+      if (has_zeros) find_shifts(shifts, row, first, count);
       const auto value = [&](int64_t column) INLINE_LAMBDA {
         Floats sum = load<Floats>(sums + column) * Format::GAIN;
         if (scales) sum *= load<Floats>(scales + column);
+        if (has_zeros) sum += load<Floats>(shifts + column);
         return bias ? sum + load<Floats>(bias + column) : sum;
       };
-      if (op_.gated) {
-        Bf16* out = row_of<Bf16>(op_.out, first_row + row) + first / 2;
-        for (int64_t column = 0; column < strips * FL_STRIP / 2; column += LANES) {
+      if (op_.activation == FL_NO_ACTIVATION) {
+        float* out = row_of<float>(op_.out, row) + first;
+        for (int64_t column = 0; column < count; column += LANES)
+          store(out + column, op_.accumulate ? load<Floats>(out + column) + value(column) : value(column));
+      } else if (op_.activation == FL_GATE) {
+        Bf16* out = row_of<Bf16>(op_.out, row) + first / 2;
+        for (int64_t column = 0; column < count / 2; column += LANES) {
           const int64_t gate = column + column / FL_STRIP * FL_STRIP;
           store_values(out + column, silu(value(gate)) * value(gate + FL_STRIP));
         }
       } else {
-        float* out = row_of<float>(op_.out, first_row + row) + first;
-        for (int64_t column = 0; column < strips * FL_STRIP; column += LANES)
-          store(out + column, op_.accumulate ? load<Floats>(out + column) + value(column) : value(column));
+        Bf16* out = row_of<Bf16>(op_.out, row) + first;
+        for (int64_t column = 0; column < count; column += LANES)
+          store_values(out + column, op_.activation == FL_GELU ? gelu(value(column)) : gelu_tanh(value(column)));
       }
     }
   }
@@ -218,25 +244,30 @@ class Product {
   int64_t groups_, blocks_, block_rows_, task_strips_, columns_, chunk_, lead_;
 };
 
-// Runs task `task_at(index)` of the product for each index below `count`.
-template <class Format, class TaskAt>
-void run_tasks(Pool& pool, const Product<Format>& product, int64_t count, const TaskAt& task_at) {
-  pool.reserve_private(product.scratch_bytes());
+// Runs body(task, scratch) for each of `tasks` tasks of one or more products.
+template <class Body>
+void run_tasks(Pool& pool, int64_t tasks, size_t scratch_bytes, const Body& body) {
+  pool.reserve_private(scratch_bytes);
   const auto scratch = [&](int thread) { return reinterpret_cast<LinearScratch*>(pool.private_scratch(thread)); };
   if (WIDENS_INPUTS)
-    for (int thread = 0; thread < pool.threads(); ++thread) scratch(thread)->staged_block = -1;
-  parallel_for(pool, count, [&](int64_t index, int thread) { product.run(task_at(index), *scratch(thread)); });
+    for (int thread = 0; thread < pool.threads(); ++thread) scratch(thread)->staged_block = nullptr;
+  parallel_for(pool, tasks, [&](int64_t task, int thread) { body(task, *scratch(thread)); });
 }
 
-template <class Format>
-void run_product(Pool& pool, const FlLinear& op, int64_t rows) {
-  const Product<Format> product(op, rows, pool.threads());
-  run_tasks(pool, product, product.tasks(), [](int64_t task) { return task; });
+template <class Body>
+INLINE void with_format(const FlMatrix& matrix, const Body& body) {
+  switch (matrix.format) {
+    case FL_FP8: return body(Fp8{});
+    case FL_INT8: return body(Int8{});
+    case FL_INT4: return body(Int4{});
+    default: return body(Bf16Weights{});
+  }
 }
 
 void linear(Pool& pool, const FlLinear& op, const FlBatch& batch) {
-  const int64_t rows = rows_of(op.in, batch);
-  if (rows == 0) return;
-  if (op.matrix.format == FL_FP8) return run_product<Fp8>(pool, op, rows);
-  run_product<Bf16Weights>(pool, op, rows);
+  if (rows_of(op.in, batch) == 0) return;
+  with_format(op.matrix, [&](auto format) {
+    const Product<decltype(format)> product(op, rows_of(op.in, batch), pool.threads());
+    run_tasks(pool, product.tasks(), product.scratch_bytes(), [&](int64_t task, LinearScratch& scratch) { product.run(task, scratch); });
+  });
 }

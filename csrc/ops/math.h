@@ -37,7 +37,18 @@ INLINE Floats power_of_two(Floats x) {
   return then(series, 1) * (Floats)((Words)shifted << 23);
 }
 
-INLINE Floats silu(Floats x) { return x / (1.0f + power_of_two(-maximum(splat(-126), x * LOG2_E))); }
+INLINE Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7fffffff); }
+INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1.0f + power_of_two(-maximum(splat(-126), of * LOG2_E))); }
+INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+INLINE Floats gelu_tanh(Floats x) { return times_sigmoid(x, 1.5957691f * (x + 0.044715f * x * x * x)); }
+
+// Through Abramowitz and Stegun's series for erfc (7.1.26), good to 1.5e-7.
+INLINE Floats gelu(Floats x) {
+  const Floats t = 1.0f / (1.0f + 0.2316419f * magnitude(x));
+  const Floats series = ((((1.0614054f * t - 1.4531520f) * t + 1.4214137f) * t - 0.28449674f) * t + 0.25482959f) * t;
+  const Floats tail = 0.5f * series * power_of_two(x * x * (-0.5f * LOG2_E));
+  return x * (x > 0 ? 1.0f - tail : tail);
+}
 
 // `count` is a whole number of vectors; `width` of the values are real and the rest are zero.
 INLINE float inverse_rms(const float* values, int64_t count, int64_t width, float eps) {

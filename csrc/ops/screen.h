@@ -21,7 +21,6 @@ struct RowFacts {
   float step, miss, length;
 };
 
-INLINE Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7fffffff); }
 INLINE Floats nearest_whole(Floats values) { return values + 0x1.8p23f - 0x1.8p23f; }
 
 void build_panel(const FlLinear& op, int64_t panel) {
@@ -142,7 +141,7 @@ void screened_product(Pool& pool, const FlLinear& op, const FlBatch& batch, int6
         break;
       }
   const Product<Bf16Weights> product(op, rows, 1);  // for one thread, so that its tasks are whole panels
-  run_tasks(pool, product, count, [&](int64_t index) { return passed[index]; });
+  run_tasks(pool, count, product.scratch_bytes(), [&](int64_t at, LinearScratch& scratch) { product.run(passed[at], scratch); });
 }
 
 void linear_or_screened(Pool& pool, const FlLinear& op, const FlBatch& batch) {

@@ -15,7 +15,20 @@ constexpr int strips_at_once(int rows) {
 struct Bf16Weights {
   static constexpr int DEPTH = 2, BITS = 16;
   static constexpr float GAIN = 1;
+
+  static INLINE Operand operand(const uint8_t* pairs, int step) { return bf16_operand(pairs, step); }
 };
+
+// One vector's part of a unit: DEPTH inputs of a strip. FP8 shares work between its steps; the rest give one at a time.
+template <class Format>
+INLINE void decode_unit(const uint8_t* codes, Operand* steps) {
+  UNROLL for (int step = 0; step < Format::DEPTH / STEP_DEPTH; ++step) steps[step] = Format::operand(codes, step);
+}
+
+template <>
+INLINE void decode_unit<Fp8>(const uint8_t* codes, Operand* steps) {
+  Fp8::decode(codes, steps);
+}
 
 template <class Format>
 constexpr int64_t strip_bytes(int64_t depth) {
@@ -83,15 +96,17 @@ struct Tile {
   }
 
  private:
-  INLINE void add_unit(Bf16Weights, const Input* inputs, int64_t stride, const uint8_t* const* strips, int64_t offset) {
-    UNROLL for (int step = 0; step < 2 / STEP_DEPTH; ++step) {
+  template <class Format>
+  INLINE void add_unit(Format, const Input* inputs, int64_t stride, const uint8_t* const* strips, int64_t offset) {
+    UNROLL for (int step = 0; step < Format::DEPTH / STEP_DEPTH; ++step) {
       const auto weights = [&](int vector) INLINE_LAMBDA {
-        return bf16_operand(strips[vector / PARTS] + offset + vector % PARTS * LANES * 4, step);
+        const int64_t part = vector % PARTS * strip_bytes<Format>(Format::DEPTH) / PARTS;
+        return Format::operand(strips[vector / PARTS] + offset + part, step);
       };
       // The shorter side waits in registers while the longer one passes through.
       Operand held[ROWS < VECTORS ? ROWS : VECTORS];
       if constexpr (ROWS < VECTORS) {
-        UNROLL for (int row = 0; row < ROWS; ++row) held[row] = broadcast(inputs + row * stride + step);
+        UNROLL for (int row = 0; row < ROWS; ++row) held[row] = broadcast(inputs + row * stride + step * STEP_DEPTH);
         UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
           const Operand passing = weights(vector);
           UNROLL for (int row = 0; row < ROWS; ++row) sums[row][vector] = dot(sums[row][vector], held[row], passing);
@@ -99,7 +114,7 @@ struct Tile {
       } else {
         UNROLL for (int vector = 0; vector < VECTORS; ++vector) held[vector] = weights(vector);
         UNROLL for (int row = 0; row < ROWS; ++row) {
-          const Operand passing = broadcast(inputs + row * stride + step);
+          const Operand passing = broadcast(inputs + row * stride + step * STEP_DEPTH);
           UNROLL for (int vector = 0; vector < VECTORS; ++vector)
             sums[row][vector] = dot(sums[row][vector], passing, held[vector]);
         }
@@ -109,8 +124,8 @@ struct Tile {
     }
   }
 
-  template <class Format>
-  INLINE void add_unit(Format, const Input* inputs, int64_t stride, const uint8_t* const* strips, int64_t offset) {
+  INLINE void add_unit(Fp8, const Input* inputs, int64_t stride, const uint8_t* const* strips, int64_t offset) {
+    using Format = Fp8;
     constexpr int STEPS = Format::DEPTH / STEP_DEPTH;
     UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
       Operand weights[STEPS];

@@ -10,6 +10,7 @@ from firstlight import LLM, SamplingParams
 from support import checkpoints
 from support.accuracy import random_prompts
 from support.kernels import NATIVE
+from support.quantizers import write_gptq
 from support.same_bits import fingerprint
 
 LONG = random_prompts([530])[0]
@@ -18,11 +19,17 @@ PARAMS = [
     SamplingParams(temperature=0, max_tokens=30, logprobs=3, ignore_eos=True),
     SamplingParams(seed=1, top_p=0.9, max_tokens=40, logprobs=1, prompt_logprobs=1, ignore_eos=True),
     SamplingParams(seed=2, top_k=9, repetition_penalty=1.2, max_tokens=60, logprobs=0, ignore_eos=True),
-] * 2
+]
+# With no logprobs, a sequence that runs alone has its output layer screened.
+PARAMS += [SamplingParams(temperature=0, max_tokens=30), PARAMS[1], SamplingParams(seed=3, top_k=2, max_tokens=40)]
 
 
-@pytest.fixture(scope="module", params=["bf16", "fp8", "windowed"])
+@pytest.fixture(scope="module", params=["bf16", "fp8", "int4", "experts", "windowed"])
 def folder(request, tiny, tmp_path_factory):
+    if request.param == "experts":
+        return checkpoints.write_sparse(tmp_path_factory.mktemp("experts"))
+    if request.param == "int4":
+        return write_gptq(tiny, tmp_path_factory.mktemp("int4"), group_size=16, sym=False, desc_act=True)[0]
     if request.param == "windowed":
         return checkpoints.write_random(tmp_path_factory.mktemp("windowed"), "mistral", sliding_window=100)
     return tiny if request.param == "bf16" else checkpoints.write_fp8(tiny, tmp_path_factory.mktemp("fp8"), "block")[0]

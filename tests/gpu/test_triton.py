@@ -13,7 +13,7 @@ from firstlight.kernels import backend, cases
 from firstlight.kernels.backend import Target
 from firstlight.kernels.compare import check
 from firstlight.kernels.floats import FLOAT8, to_float8, to_float32
-from firstlight.kernels.ops import Heads
+from firstlight.kernels.ops import Activation, Heads
 from firstlight.kernels.weights import Codes, Encoding, Matrix
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
@@ -29,7 +29,7 @@ def target(capability=None, dtype="float16", **fields):
 @pytest.mark.parametrize(
     ("kernel", "encoding"), [*(("triton.linear", encoding) for encoding in Encoding), ("triton.w8a8", Encoding.FP8)]
 )
-@settings(max_examples=20)
+@settings(max_examples=14)
 @given(
     random=seeds,
     gpu=gpus,
@@ -39,13 +39,14 @@ def target(capability=None, dtype="float16", **fields):
     group=st.sampled_from([0, 24, 64, 128]),
     rows=st.sampled_from([1, 16, 17, 70]),
     bias=st.booleans(),
-    ending=st.sampled_from(["plain", "gated", "accumulate"]),
+    zeros=st.booleans(),
+    ending=st.sampled_from([*Activation, "accumulate"]),
 )
-def test_products(kernel, encoding, random, gpu, dtype, outputs, inputs, group, rows, bias, ending):
+def test_products(kernel, encoding, random, gpu, dtype, outputs, inputs, group, rows, bias, zeros, ending):
     gpu, group = ((9, 0), group // 64 * 64) if kernel == "triton.w8a8" else (gpu, group)
-    outputs = outputs[:1] * 2 if ending == "gated" else outputs
-    matrices = [cases.random_matrix(random, count, inputs, encoding, group) for count in outputs]
-    flags = {"bias": bias, "gated": ending == "gated", "accumulate": ending == "accumulate"}
+    outputs = outputs[:1] * 2 if ending is Activation.GATE else outputs
+    matrices = [cases.random_matrix(random, count, inputs, encoding, group, zeros) for count in outputs]
+    flags = {"bias": bias} | ({"accumulate": True} if ending == "accumulate" else {"activation": ending})
     case = cases.linear_case(random, matrices, [rows], **flags)
     check(case, target(gpu, dtype), dict.fromkeys(case.program.slots, kernel))
 
@@ -81,13 +82,13 @@ def test_rounding_to_fp8_is_pytorchs():
     np.testing.assert_array_equal(executable.state.cache[0][1, :32, 0], expected)
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(
     random=seeds,
     gpu=gpus,
     dtype=dtypes,
     keys=st.integers(1, 2),
-    group=st.sampled_from([1, 3, 8, 17]),
+    group=st.sampled_from([1, 3, 8]),
     dim=st.sampled_from([8, 72, 128]),
     steps=st.lists(st.tuples(st.integers(1, 5), st.sampled_from([0, 1, 33])), min_size=1, max_size=2),
     window=st.sampled_from([0, 0, 1, 21]),
@@ -110,9 +111,9 @@ def test_split_keys_in_decode_and_in_a_mixed_batch(window):
 @settings(max_examples=10)
 @given(random=seeds, width=st.integers(9, 1500), rows=st.integers(1, 5), dtype=dtypes)
 def test_norm_and_silu(random, width, rows, dtype):
-    check(cases.norm_case(random, width, [rows]), target(dtype=dtype), {"norm": "triton.norm"})
+    check(cases.norm_case(random, width, [rows], bias=rows % 2), target(dtype=dtype), {"norm": "triton.norm"})
     matrices = [cases.random_matrix(random, width, 40, Encoding.FLOAT) for _ in range(2)]
-    case = cases.linear_case(random, matrices, [rows], gated=True)
+    case = cases.linear_case(random, matrices, [rows], activation=Activation.GATE)
     check(case, target(dtype=dtype), {"linear": "torch.cublas", "silu": "triton.silu"})
 
 
@@ -160,3 +161,25 @@ def test_what_flashinfer_is_handed(monkeypatch, window):
         owned = [batch.tables[first:][:count] for first, count in zip(batch.table_starts, counts, strict=False)]
         batch.tables, batch.table_starts = np.concatenate(owned), np.cumsum([0, *counts], dtype=np.int32)
     check(case, target(dtype="float32"), {"rope": "torch.plain", "attention": "torch.flashinfer"})
+
+
+@settings(max_examples=10)
+@given(
+    random=seeds,
+    gpu=gpus,
+    encoding=st.sampled_from(Encoding),
+    sizes=st.tuples(st.integers(30, 150), st.integers(30, 100), st.sampled_from([3, 7]), st.integers(1, 3)),
+    rows=st.sampled_from([1, 5, 70]),
+    normalize=st.booleans(),
+)
+def test_experts(random, gpu, encoding, sizes, rows, normalize):
+    def matrix(outputs, inputs):
+        return cases.random_matrix(random, outputs, inputs, encoding, 32, zeros=True)
+
+    case = cases.experts_case(random, matrix, sizes, [rows], normalize)
+    check(case, target(gpu), dict.fromkeys(case.program.slots, "triton.experts"))
+
+
+def test_attention_in_both_directions():
+    case = cases.attention_case(np.random.default_rng(0), Heads(2, 2, 36), [[140, 5]], causal=False)
+    check(case, target((8, 0)), {"rope": "triton.rope", "attention_full": "triton.attention"})

@@ -9,7 +9,7 @@ from firstlight.kernels import cases
 from firstlight.kernels.backend import Target
 from firstlight.kernels.compare import WrongResultError, check
 from firstlight.kernels.floats import FLOAT8
-from firstlight.kernels.ops import Heads
+from firstlight.kernels.ops import Activation, Heads
 from firstlight.kernels.weights import Codes, Encoding, Matrix
 from support.kernels import ALL, NATIVE, agree, load
 
@@ -18,7 +18,7 @@ threads = st.sampled_from([1, 2, 5])
 
 
 @pytest.mark.parametrize("kernel", ALL)
-@settings(max_examples=60)
+@settings(max_examples=120)
 @given(
     random=seeds,
     threads=threads,
@@ -28,12 +28,13 @@ threads = st.sampled_from([1, 2, 5])
     group=st.sampled_from([0, 8, 24, 128, 2048]),
     rows=st.lists(st.integers(1, 20) | st.sampled_from([49, 400]), min_size=1, max_size=3),
     bias=st.booleans(),
-    ending=st.sampled_from(["plain", "gated", "accumulate"]),
+    zeros=st.booleans(),
+    ending=st.sampled_from([*Activation, "accumulate"]),
 )
-def test_linear(kernel, random, threads, outputs, inputs, encoding, group, rows, bias, ending):
-    outputs = outputs[:1] * 2 if ending == "gated" else outputs
-    matrices = [cases.random_matrix(random, count, inputs, encoding, group) for count in outputs]
-    flags = {"bias": bias, "gated": ending == "gated", "accumulate": ending == "accumulate"}
+def test_linear(kernel, random, threads, outputs, inputs, encoding, group, rows, bias, zeros, ending):
+    outputs = outputs[:1] * 2 if ending is Activation.GATE else outputs
+    matrices = [cases.random_matrix(random, count, inputs, encoding, group, zeros) for count in outputs]
+    flags = {"bias": bias} | ({"accumulate": True} if ending == "accumulate" else {"activation": ending})
     if kernel in NATIVE or outputs[0] > 8:  # PyTorch's extra rounding needs a few outputs to set the scale
         agree(cases.linear_case(random, matrices, rows, **flags), kernel, threads)
 
@@ -94,8 +95,9 @@ def test_a_nan_left_in_a_block_does_not_reach_its_next_owner(kernel):
 )
 def test_row_ops(kernel, random, threads, width, rows):
     agree(cases.embed_case(random, 77, width, rows), kernel, threads)
-    agree(cases.norm_case(random, width, rows), kernel, threads)
-    agree(cases.select_case(random, width, rows, wide=width % 2 == 0), kernel, threads)
+    agree(cases.norm_case(random, width, rows, bias=width % 3 == 0), kernel, threads)
+    agree(cases.select_case(random, width, rows, wide=width % 2 == 0, span=1 + width % 5), kernel, threads)
+    agree(cases.reorder_case(random, width, rows), kernel, threads)
 
 
 def test_the_comparison_can_fail():
@@ -104,3 +106,37 @@ def test_the_comparison_can_fail():
     case = cases.linear_case(random, [Matrix(20, 16, lambda: next(reads))], [2])
     with pytest.raises(WrongResultError, match="where the reference has"):
         check(case, Target(), {"linear": "cpu.plain"})
+
+
+@pytest.mark.parametrize("kernel", ALL)
+@settings(max_examples=25)
+@given(
+    random=seeds,
+    threads=threads,
+    encoding=st.sampled_from(Encoding),
+    sizes=st.tuples(st.integers(30, 150), st.integers(30, 100), st.sampled_from([3, 7]), st.integers(1, 3)),
+    rows=st.sampled_from([1, 5, 70]),
+    normalize=st.booleans(),
+)
+def test_experts(kernel, random, threads, encoding, sizes, rows, normalize):
+    def matrix(outputs, inputs):
+        return cases.random_matrix(random, outputs, inputs, encoding, 32, zeros=True)
+
+    case = cases.experts_case(random, matrix, sizes, [rows], normalize)
+    agree(case, kernel, threads)
+
+
+@pytest.mark.parametrize("kernel", ALL)
+@pytest.mark.parametrize("count", [1, 37, 600])
+def test_attention_in_both_directions(kernel, count):
+    agree(cases.attention_case(np.random.default_rng(0), Heads(2, 2, 36), [[count, 5]], causal=False), kernel)
+
+
+@pytest.mark.parametrize("kernel", NATIVE)
+def test_an_expert_that_no_row_chose_is_never_read(kernel):
+    random, broken = np.random.default_rng(0), Matrix(32, 32, lambda: Codes(np.full((32, 32), np.nan, np.float32)))
+    matrices = iter([item for _ in range(3) for item in (cases.random_matrix(random, 32, 32, Encoding.FLOAT), broken)])
+    case = cases.experts_case(random, lambda *_: next(matrices), (32, 32, 2, 1), [4])
+    case.batches[0].inputs["logits"][:] = [[1, 0], [1, 0], [np.nan, np.nan], [0, 1]]
+    finite = np.isfinite(load(case, kernel).run(case.batches[0]).outputs["out"]).all(1)
+    assert finite.tolist() == [True, True, False, False]

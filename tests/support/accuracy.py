@@ -31,9 +31,9 @@ class Judge:
             rows = [model(ids, **inputs).logits[0, :-1].float().log_softmax(-1) for model in self.models]
         return [row.gather(1, ids[0, 1:, None])[:, 0].numpy() for row in rows]
 
-    def check(self, llm, prompts, new_tokens=40, bound=BOUND):
+    def check(self, llm, prompts, new_tokens=40, bound=BOUND, **options):
         params = [
-            SamplingParams(seed=seed, max_tokens=new_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+            SamplingParams(seed=seed, max_tokens=new_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=0, **options)
             for seed in range(len(prompts))
         ]
         runs = []

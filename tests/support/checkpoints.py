@@ -64,6 +64,11 @@ def write_random(folder, family, dtype="bfloat16", shard_size="1GB", **config):
     return folder
 
 
+def write_sparse(folder, **config):
+    sizes = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 160, "head_dim": 32}
+    return write_random(folder, "qwen3_moe", **sizes | {"norm_topk_prob": True} | config)
+
+
 def copy(source, folder):
     return shutil.copytree(source, folder, ignore=shutil.ignore_patterns("onnx", "runs"))
 
@@ -89,7 +94,7 @@ def rewrite(source, folder, tensors, **config):
     return folder
 
 
-def _fp8_scales(weight, layout):
+def fp8_scales(weight, layout):
     """The scales as a file holds them, and spread to the weight's shape."""
     import torch
 
@@ -117,7 +122,7 @@ def write_fp8(source, folder, layout):
         settings = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0, "modules_to_not_convert": skipped}
     for module in modules:
         weight = tensors[f"{module}.weight"].float()
-        scale, spread = _fp8_scales(weight, layout)
+        scale, spread = fp8_scales(weight, layout)
         codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
         tensors |= {f"{module}.weight": codes, f"{module}.weight_scale{'_inv' * (layout == 'block')}": scale}
         if layout == "tensor":

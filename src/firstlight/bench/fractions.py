@@ -17,6 +17,14 @@ def op_work(op: ops.Op, sequences: int, new: int, cached: float, halved: ops.Op 
         rows = sequences * (1 if op.x.selected else new)
         weights = sum(matrix.outputs * matrix.inputs for matrix in op.matrices)
         return sum(matrix.size(1 if op is halved else 2) for matrix in op.matrices), 2 * rows * weights
+    if isinstance(op, ops.Experts):
+        rows, count, one = (
+            sequences * (1 if op.x.selected else new),
+            len(op.gates),
+            (op.gates[0], op.ups[0], op.downs[0]),
+        )
+        in_use = count * (1 - (1 - op.chosen / count) ** rows)  # if the rows choose at random
+        return in_use * sum(matrix.size(2) for matrix in one), 6 * rows * op.chosen * one[0].outputs * one[0].inputs
     if isinstance(op, ops.Attention):
         limit = op.window or cached + new
         held, seen = min(limit, cached + new), new * min(limit, cached + (new + 1) / 2)

@@ -71,6 +71,13 @@ class Config:
         return own or (self.section("text_config").dtype if self.values.get("text_config") else None)
 
     @property
+    def text(self) -> "Config":
+        """The language model's settings. What the top level says of tying and rope wins, as overrides go there."""
+        outer = {key: self.values.get(key) for key in ("tie_word_embeddings", "rope_scaling", "rope_theta")}
+        inner = self.section("text_config").values
+        return Config(inner | {key: value for key, value in outer.items() if value is not None}) if inner else self
+
+    @property
     def rope(self) -> "Config":
         """Rope's settings in one place. `rope_scaling` wins over `rope_parameters`, as it does in transformers."""
         newer, older = self.section("rope_parameters").values, self.section("rope_scaling").values

@@ -5,11 +5,13 @@ import re
 from firstlight.checkpoint.tensors import Tensor
 from firstlight.console import listing
 from firstlight.errors import Cause, StartError
+from firstlight.kernels.floats import to_float32
 
 FLOATS = ("BF16", "F16", "F32")
 # Rope tables are recomputed, and scales for activations and the cache go unused where those stay in 16 bits.
 KNOWN_EXTRAS = re.compile(
-    r"\.(inv_freq|cos_cached|sin_cached|(input|activation|output|q|k|v|kv|prob)_scale|input_scale_ub|input_zero_point)$"
+    r"\.(inv_freq|cos_cached|sin_cached|(input|activation|output|q|k|v|kv|prob)_scale|input_scale_ub|weight_shape"
+    r"|(input|output|k|v)_zero_point)$"
 )
 MISMATCH = "check that config.json and the weights come from the same model, and that every file is there"
 
@@ -40,6 +42,10 @@ class TensorStore:
     def dismiss(self, prefix: str) -> None:
         """Accept that the tensors under `prefix`, if there are any, go unused."""
         self._unclaimed -= {name for name in self._unclaimed if name.startswith(prefix)}
+
+    def dismiss_if_zero(self, name: str) -> None:
+        if (tensor := self.peek(name)) and tensor.dtype in FLOATS and not to_float32(tensor.read()).any():
+            self._unclaimed.discard(name)
 
     def check_all_explained(self) -> None:
         if surplus := sorted(name for name in self._unclaimed if not KNOWN_EXTRAS.search(name)):

@@ -59,7 +59,7 @@ class DeclaredWeights:
     def linear(self, module: str, outputs: int, inputs: int) -> Matrix:
         if self._format is None or self._format.skips(module):
             return Matrix(outputs, inputs, _absent)
-        return Matrix(outputs, inputs, _absent, *self._format.encoding(inputs))
+        return Matrix(outputs, inputs, _absent, *self._format.encoding(inputs), self._format.has_zeros)
 
     def table(self, name: str, *shape: int) -> Matrix:
         return Matrix(shape[0], int(np.prod(shape[1:])), _absent)

@@ -23,7 +23,7 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
         "harmless",
         "firstlight always does this, or has no need of it.",
         """allow-deprecated-quantization! enable-prompt-tokens-details! enable-server-load-tracking!
-        enable-request-id-headers! enable-reasoning! skip-mm-profiling! chat-template-content-format tool-strict-level
+        enable-request-id-headers! enable-reasoning! chat-template-content-format tool-strict-level
         interleave-mm-strings! skip-tokenizer-init! use-fp64-gumbel! calculate-kv-scales! prefix-caching-hash-algo
         guided-decoding-backend guided-decoding-disable-fallback! guided-decoding-disable-any-whitespace!
         fail-on-environ-validation! max-num-scheduled-tokens""",
@@ -146,12 +146,6 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
         kv-events-config ec-transfer-config""",
     ),
     ("refused", "Choose GPUs with CUDA_VISIBLE_DEVICES.", "device-ids"),
-    (
-        "refused",
-        "firstlight does not have this feature.",
-        """allowed-local-media-path allowed-media-domains+
-        limit-mm-per-prompt mm-processor-kwargs language-model-only!""",
-    ),
 ]
 
 SHORT_FLAGS = {

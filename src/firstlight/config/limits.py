@@ -14,6 +14,13 @@ GRAMMAR_BYTES = 256 << 10
 TOOLS = 512
 STOP_STRINGS = 64
 BAD_WORDS = 1024
+PICTURE_BYTES = 32 << 20  # of a file
+PICTURE_PIXELS = 80_000_000  # before it is resized
+PICTURE_ASPECT = 200
+FETCH_SECONDS = 20  # for all of a request's pictures
+FETCHES_AT_ONCE = 32
+REDIRECTS = 5
+QUEUED_PICTURE_BYTES = 2 << 30
 PHRASE_LENGTH = 1024  # of a stop string or a bad word
 
 

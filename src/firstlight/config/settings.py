@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firstlight.config import values
+from firstlight.config.pictures import USUAL_PICTURES, picture_limit
 from firstlight.config.speculation import Speculation, speculation
 from firstlight.config.values import Parser, boolean, choice, json_object, quantity, text, texts, whole
 
@@ -37,7 +38,9 @@ class Settings:
     use_modelscope: bool = option(False, boolean, "Download from ModelScope; needs the modelscope extra.")
     hf_overrides: dict[str, Any] = option({}, json_object, "Values that replace those of config.json.")
     dtype: str = option("auto", DTYPES, "The compute type: auto, bfloat16, float16 or float32.")
-    quantization: str | None = option(None, text, "Must match the checkpoint, which decides.")
+    quantization: str | None = option(
+        None, text, "fp8 quantizes a float checkpoint while loading; any other value must match the checkpoint."
+    )
 
     # Devices and kernels
     device: str = option(
@@ -81,6 +84,17 @@ class Settings:
     exclude_tools_when_tool_choice_none: bool = option(False, boolean, "Hide tools that may not be called.")
     reasoning_parser: str | None = option(None, REASONING_PARSERS, "qwen3 or none; by default from the template.")
 
+    # Pictures
+    limit_mm_per_prompt: int = option(
+        USUAL_PICTURES, picture_limit, 'The most pictures in a request, such as {"image": 4}.'
+    )
+    language_model_only: bool = option(False, boolean, "Take no pictures, and leave the vision tower unloaded.")
+    mm_processor_kwargs: dict[str, Any] = option({}, json_object, "How pictures are sized: min_pixels and max_pixels.")
+    skip_mm_profiling: bool = option(False, boolean, "On a GPU, size the cache without a trial of the largest picture.")
+    allowed_local_media_path: str | None = option(None, text, "The folder from which file:// pictures may be read.")
+    allowed_media_domains: tuple[str, ...] = option(
+        (), texts, "Fetch pictures only from these hosts, which may be private."
+    )
     # The server
     host: str = option("127.0.0.1", text, "The address to listen on.")
     port: int = option(8000, whole(0, 65535), "The port to listen on; 0 takes a free one.")
@@ -114,6 +128,10 @@ class Settings:
 
     given: frozenset[str] = frozenset()  # the flags that were set, as opposed to left at their defaults
     without_effect: tuple[str, ...] = ()  # the harmless flags and variables that were given
+
+    @property
+    def most_pictures(self) -> int:
+        return 0 if self.language_model_only else self.limit_mm_per_prompt
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -55,7 +55,8 @@ class Engine:
             for chunk in chunks:
                 generation = self._generations[chunk.sequence]
                 generation.timeline.scheduled = generation.timeline.scheduled or time.monotonic()
-                builder.add(chunk.tokens, chunk.start, chunk.sequence.blocks, generation.draws(chunk))
+                pictures = generation.request.prompt.pictures
+                builder.add(chunk.tokens, chunk.start, chunk.sequence.blocks, generation.draws(chunk), pictures)
             self.workers.submit(builder.build())
             self._in_flight.append(chunks)
 

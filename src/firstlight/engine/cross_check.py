@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from firstlight.checkpoint.config import Config
+from firstlight.checkpoint.files import Json
 from firstlight.engine.devices import BFLOAT16_GPUS
 from firstlight.engine.plan import weight_traits
 from firstlight.errors import Cause, StartError
@@ -26,13 +27,16 @@ if TYPE_CHECKING:
     from firstlight.kernels.triton.compiling import Variant
 
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-# Family, sizes, quantization and tensor-parallel size: Qwen3-32B-FP8, Llama-405B-FP8, Qwen3-VL-8B and Qwen3-0.6B.
-MODELS = (
-    ("qwen3", (5120, 25600, 64, 8, 151936), BLOCK_FP8, 1),
-    ("llama", (16384, 53248, 128, 8, 128256), {"quant_method": "fbgemm_fp8"}, 8),
-    ("qwen3", (4096, 12288, 32, 8, 151936), None, 1),
-    ("qwen3", (1024, 3072, 16, 8, 151936), None, 2),
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+TOWER = {"depth": 1, "hidden_size": 1152, "num_heads": 16, "intermediate_size": 4304, "deepstack_visual_indexes": [0]}
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128}
+# Family, sizes, other settings and tensor-parallel size.
+MODELS: tuple[tuple[str, tuple[int, ...], Json, int], ...] = (
+    ("qwen3", (5120, 25600, 64, 8, 151936), BLOCK_FP8, 1),  # Qwen3-32B-FP8
+    ("llama", (16384, 53248, 128, 8, 128256), {"quantization_config": {"quant_method": "fbgemm_fp8"}}, 8),  # 405B
+    ("qwen3_vl", (4096, 12288, 32, 8, 151936), {"vision_config": TOWER}, 1),  # Qwen3-VL-8B
+    ("qwen3", (1024, 3072, 16, 8, 151936), {}, 2),  # Qwen3-0.6B
+    ("qwen3_moe", (2048, 6144, 32, 4, 151936), EXPERTS | {"quantization_config": {"quant_method": "awq"}}, 1),  # 30B
 )
 CAPACITY = Capacity(tokens=4096, selected=1024, blocks=1024)
 
@@ -57,13 +61,14 @@ def _variants(target: Target) -> Iterator["Variant"]:
 
     # Decodes and prefills, each with and without splitting the keys.
     batches = [trial_batch([1]), trial_batch([1] * 1024), trial_batch([4096]), trial_batch([2], cached=4096)]
-    for family, sizes, quantization, ranks in MODELS:
-        values = dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": 2}
-        config = Config(values | {"model_type": family, "quantization_config": quantization})
-        program = Model(Source(Path("/nonexistent"), config, has_weights=False)).program_of(Shard(0, ranks))
-        own = dataclasses.replace(target, **weight_traits([program]))  # type: ignore[arg-type]
-        kernels = selection.chosen(selection.judge(slots_of(program, own), own, elsewhere=True), own)
-        yield from variants(program, own, kernels, CAPACITY, batches)
+    for family, sizes, others, ranks in MODELS:
+        config = Config(dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": 2, "model_type": family} | others)
+        programs = Model(Source(Path("/nonexistent"), config, has_weights=False)).programs_of(Shard(0, ranks))
+        own = dataclasses.replace(target, **weight_traits(programs))
+        for program, steps in zip(programs, (batches, batches[2:3]), strict=False):  # a tower only ever prefills
+            kernels = selection.chosen(selection.judge(slots_of(program, own), own, elsewhere=True), own)
+            yield from variants(program, own, kernels, CAPACITY, steps)
+            own = dataclasses.replace(own, fp8_cache=False)
 
 
 def compile_for(capability: Capability, backend: str, fp8_cache: bool) -> Iterator[Compiled]:

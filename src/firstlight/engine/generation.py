@@ -36,7 +36,7 @@ class Generation:
             tokens=list(prompt.tokens),
             rank=(request.priority, arrival),
             wanted=len(prompt.tokens) - 1 if params.prompt_logprobs is None else 0,
-            salts={0: b"salt:" + prompt.cache_salt.encode()} if prompt.cache_salt else {},
+            salts=prompt.salts,
         )
         self.finish_reason: str | None = None
         self.timeline = Timeline(request.arrived)

@@ -1,13 +1,14 @@
 """Tokenizes and checks requests, so that nothing that reaches the engine can harm it. Safe on any thread."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
 from firstlight.config import limits
 from firstlight.config.sampling import SamplingParams
 from firstlight.config.structure import StructuredOutputsParams
+from firstlight.engine.picture_intake import vision_for, with_pictures
 from firstlight.engine.plan import StartPlan
 from firstlight.engine.request import Prompt, Request
 from firstlight.engine.text_kit import TextKit
@@ -15,7 +16,7 @@ from firstlight.errors import RequestError
 from firstlight.runner.logit_rules import token_mask
 from firstlight.text.constraint import Rules
 from firstlight.text.grammar import GrammarCompiler, grammar_of
-from firstlight.text.messages import normalize
+from firstlight.text.messages import normalize, picture_sources, spell_out_pictures
 
 SPARE_TOKENS = 4096  # so that where a text is cut cannot change the tokens that count
 
@@ -26,7 +27,7 @@ class Intake:
         self.context = plan.memory.context
         self.vocabulary = plan.model.spec.vocabulary
         self.grammars = GrammarCompiler(text.tokenizer, self.vocabulary, text.end_tokens)
-        self._settings = plan.settings
+        self._plan, self._settings = plan, plan.settings
 
     def prompt(
         self,
@@ -69,7 +70,18 @@ class Intake:
         **options: Any,
     ) -> Prompt:
         """The template writes the special tokens itself, so by default the tokenizer adds none."""
-        return self.prompt(self.template.render(normalize(messages), **options), add_special_tokens, keep, limited)
+        messages = normalize(messages)
+        if not (sources := picture_sources(messages)):
+            return self.prompt(self.template.render(messages, **options), add_special_tokens, keep, limited)
+        marks = self.tokenizer.decode(vision_for(self._plan, len(sources)).tokens)
+        if keep is not None:
+            raise RequestError("A prompt with pictures cannot be truncated.", "truncate_prompt_tokens")
+        if "image" not in (options.get("source") or self.template.source() or ""):
+            messages = spell_out_pictures(messages, marks)
+        return self.add_pictures(self.prompt(self.template.render(messages, **options), add_special_tokens), sources)
+
+    def add_pictures(self, prompt: Prompt, sources: Sequence[object]) -> Prompt:
+        return with_pictures(prompt, sources, self._plan, self.context) if sources else prompt
 
     def rules(self, structure: StructuredOutputsParams | None) -> Rules | None:
         return Rules(self.grammars.compile(grammar_of(structure), "structured_outputs")) if structure else None

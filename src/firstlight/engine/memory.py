@@ -1,5 +1,6 @@
 """Fits weights, activations and the KV cache into the memory that there is, and settles the context length."""
 
+import itertools
 from dataclasses import dataclass
 
 from firstlight.config.settings import Settings
@@ -8,7 +9,9 @@ from firstlight.engine.devices import Devices, Room
 from firstlight.errors import Cause, StartError
 from firstlight.kernels.backend import Capacity, Footprint, Target
 from firstlight.kernels.cpu.screen import screen_bytes, screened_layer
-from firstlight.kernels.ops import BLOCK_TOKENS, Program
+from firstlight.kernels.ops import BLOCK_TOKENS, Experts, Program
+from firstlight.models.model import Model
+from firstlight.models.sharding import Shard
 from firstlight.scheduler.scheduler import blocks_for
 
 CPU_STEP_TOKENS = 512  # enough rows to be bound by arithmetic, few enough to keep other streams flowing
@@ -50,14 +53,25 @@ class MemoryPlan:
         return self.capacity.blocks * BLOCK_TOKENS
 
 
-def _usage(program: Program, target: Target, room: Room, tokens: int, selected: int) -> Usage:
-    activations = sum(
+def _buffer_bytes(program: Program, target: Target, tokens: int, selected: int) -> int:
+    scratch = max((op.scratch_per_row for op in program.ops if isinstance(op, Experts)), default=0)
+    return tokens * scratch + sum(
         (selected if buffer.selected else tokens) * buffer.width * (4 if buffer.wide else target.float_bytes)
         for buffer in program.buffers
     )
-    reserve = HOST_RESERVE if target.device == "cpu" else GPU_RESERVE
-    reserve += screen_bytes(screened_layer(program)) if target.backend == "cpu" else 0
-    return Usage(room, program.weight_bytes(target.float_bytes), activations + reserve, target.block_bytes(program))
+
+
+def _usage(model: Model, shard: Shard, target: Target, room: Room, step: Capacity) -> Usage:
+    program = model.program_of(shard)
+    working = _buffer_bytes(program, target, step.tokens, step.selected)
+    working += HOST_RESERVE if target.device == "cpu" else GPU_RESERVE
+    working += screen_bytes(screened_layer(program)) if target.backend == "cpu" else 0
+    if tower := model.tower_of(shard):
+        largest = tower.capacity(step.context)
+        working += _buffer_bytes(tower.program, target, largest.tokens, largest.selected)
+        working += largest.blocks * target.block_bytes(tower.program)
+    weights = sum(item.weight_bytes(target.float_bytes) for item in model.programs_of(shard))
+    return Usage(room, weights, working, target.block_bytes(program))
 
 
 def _measured(usage: Usage, footprint: Footprint) -> Usage:
@@ -86,7 +100,7 @@ def _blocks(settings: Settings, target: Target, usage: Usage, context: int) -> i
     if usage.left < usage.block:
         fix = "choose a smaller or a quantized checkpoint"
         if usage.working > usage.weights:
-            fix = "lower --max-num-batched-tokens or --max-num-seqs, and keep chunked prefill on"
+            fix = "lower --max-num-batched-tokens, --max-num-seqs or any max_pixels, and keep chunked prefill on"
         raise _out_of_memory(settings, target, usage, usage.block, fix)
     if asked > usage.left:
         raise _out_of_memory(
@@ -112,19 +126,19 @@ def _cache_too_small(settings: Settings, target: Target, plan: MemoryPlan, conte
 
 def fit_memory(
     settings: Settings,
-    programs: list[Program],
+    model: Model,
+    shards: list[Shard],
     devices: Devices,
-    positions: int,
     measured: list[Footprint] | None = None,
 ) -> MemoryPlan:
     """All ranks get the number of blocks that the fullest one can hold."""
-    target, context = devices.target, settings.max_model_len or positions
+    target, context = devices.target, settings.max_model_len or model.spec.rotary.max_positions
     tokens = settings.max_num_batched_tokens or (CPU_STEP_TOKENS if target.device == "cpu" else GPU_STEP_TOKENS)
     tokens = tokens if settings.enable_chunked_prefill else max(tokens, context)
     drafts = settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0
     selected = min(tokens, settings.max_num_seqs * (1 + drafts) + SCORING_ROWS)
-    rooms = devices.rooms
-    usages = [_usage(programs[rank % len(programs)], target, room, tokens, selected) for rank, room in enumerate(rooms)]
+    step = Capacity(tokens, selected, 0, context)
+    usages = [_usage(model, shard, target, room, step) for shard, room in zip(itertools.cycle(shards), devices.rooms)]
     usages = list(map(_measured, usages, measured)) if measured else usages
     blocks, _, rank = min(
         (_blocks(settings, target, item, context), item.left, rank) for rank, item in enumerate(usages)

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from firstlight.config.settings import Settings
 from firstlight.console import listing
@@ -19,6 +20,8 @@ from firstlight.models.model import Model, Source
 from firstlight.models.sharding import Shard, all_shards
 from firstlight.models.spec import read_spec
 from firstlight.scheduler.scheduler import Limits
+
+QUICK_PIXELS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,11 @@ class StartPlan:
 
     @property
     def slots(self) -> list[str]:
-        return slots_of(self.model.program, self.devices.target)
+        programs = self.model.programs_of(Shard())
+        return list(dict.fromkeys(slot for program in programs for slot in slots_of(program, self.devices.target)))
 
     def weight_bytes(self, shard: Shard) -> int:
-        return self.model.program_of(shard).weight_bytes(self.devices.target.float_bytes)
+        return sum(item.weight_bytes(self.devices.target.float_bytes) for item in self.model.programs_of(shard))
 
     @property
     def limits(self) -> Limits:
@@ -72,6 +76,11 @@ def _notices(settings: Settings, model: Model, devices: Devices, memory: MemoryP
         notices.append(
             f"There is no attention back end {settings.attention_backend} here; the table names the one in use."
         )
+    if model.tower and target.device == "cpu" and (pixels := model.tower.vision.max_pixels) > QUICK_PIXELS:
+        notices.append(
+            f"Pictures keep up to {pixels:,} pixels, and a large one holds a CPU for minutes. "
+            f"""To shrink them, pass --mm-processor-kwargs '{{"max_pixels": {QUICK_PIXELS // 2}}}'."""
+        )
     if devices.crowded:
         notices.append("There are more ranks than cores, so they share cores, which is slow.")
     if model.widened:
@@ -83,11 +92,12 @@ def _notices(settings: Settings, model: Model, devices: Devices, memory: MemoryP
     return notices
 
 
-def weight_traits(programs: list[Program]) -> dict[str, bool]:
+def weight_traits(programs: list[Program]) -> dict[str, Any]:
     """The fields of a Target that describe the model."""
     matrices = [item for program in programs for item in program.parts(Matrix) if item.encoding is Encoding.FP8]
     return {
         "grouped_scales": any(matrix.groups > 1 for matrix in matrices),
+        "odd_heads": any(item.dim not in (64, 128, 256) for item in programs[0].cache_layers.values()),
         "ragged": any(matrix.outputs % 16 or matrix.inputs % 16 for matrix in matrices),
     }
 
@@ -95,7 +105,7 @@ def weight_traits(programs: list[Program]) -> dict[str, bool]:
 def check_flags(settings: Settings, source: Source) -> tuple[list[Shard], list[str]]:
     """Check them against the config, before any other file. Returns one replica's shards, and notices."""
     spec = read_spec(source.config)
-    notices = check_context(settings, source.config, spec)
+    notices = check_context(settings, source.config.text, spec)
     return all_shards(spec, settings.tensor_parallel_size, settings.pipeline_parallel_size), notices
 
 
@@ -105,10 +115,10 @@ def draft_plan(
     """All but the kernels. The devices are this machine's, unless `gpus` describes others or they are known already."""
     shards, notices = check_flags(settings, source)
     model = Model(source)
-    programs = [model.program_of(shard) for shard in shards]
+    programs = [program for shard in shards for program in model.programs_of(shard)]
     devices = devices or choose_devices(settings, rank_count(settings), model.float_types, gpus)
     devices = devices.with_fields(**weight_traits(programs))
-    memory = fit_memory(settings, programs, devices, model.spec.rotary.max_positions)
+    memory = fit_memory(settings, model, shards, devices)
     notices += _notices(settings, model, devices, memory)
     return StartPlan(settings, source, model, devices, shards, memory, notices, [])
 
@@ -126,5 +136,5 @@ def select_kernels(plan: StartPlan, judge: selection.JudgeEverywhere | None = No
 
 def refit(plan: StartPlan, measured: list[Footprint]) -> StartPlan:
     """The plan, with what each rank really used in place of the estimate."""
-    programs, positions = [plan.model.program_of(shard) for shard in plan.shards], plan.model.spec.rotary.max_positions
-    return dataclasses.replace(plan, memory=fit_memory(plan.settings, programs, plan.devices, positions, measured))
+    memory = fit_memory(plan.settings, plan.model, plan.shards, plan.devices, measured)
+    return dataclasses.replace(plan, memory=memory)

@@ -1,12 +1,15 @@
 """A checked request on its way into the engine, and the pieces of its answer on their way out."""
 
+import hashlib
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from firstlight.config.sampling import SamplingParams
 from firstlight.engine.stats import Timeline
+from firstlight.kernels.batch import Picture
 from firstlight.kernels.floats import Array
+from firstlight.kernels.ops import BLOCK_TOKENS
 from firstlight.text.constraint import Rules
 
 
@@ -15,6 +18,16 @@ class Prompt:
     tokens: list[int]
     text: str | None = None
     cache_salt: str | None = None
+    pictures: tuple[Picture, ...] = ()
+
+    @property
+    def salts(self) -> dict[int, bytes]:
+        """By block: what its cache depends on besides its tokens. Later blocks inherit it through their parents."""
+        salts = {0: b"salt:" + hashlib.sha256(self.cache_salt.encode()).digest()} if self.cache_salt else {}
+        for picture in self.pictures:
+            block, offset = divmod(picture.start, BLOCK_TOKENS)
+            salts[block] = salts.get(block, b"") + b"picture:" + bytes([offset]) + picture.key
+        return salts
 
 
 @dataclass(eq=False)

@@ -28,7 +28,14 @@ class Finder:
             fix = "name a repository with the model's config.json and safetensors, not a GGUF copy or an adapter"
             raise StartError(Cause.MODEL_NOT_FOUND, f"{settings.model} has no config.json.", fix)
         config = Config(with_overrides(read_json(folder / "config.json"), settings.hf_overrides))
-        self.declared = Source(folder.absolute(), config, settings.quantization, has_weights=False)
+        self.declared = Source(
+            folder.absolute(),
+            config,
+            settings.quantization,
+            False,
+            settings.most_pictures > 0,
+            settings.mm_processor_kwargs,
+        )
 
     def with_weights(self) -> Source:
         settings, folder = self._settings, self.declared.folder

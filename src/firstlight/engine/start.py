@@ -25,7 +25,8 @@ class Started:
 
 
 def _size_cache(plan: StartPlan, replicas: list[Workers]) -> StartPlan:
-    plan = refit(plan, [footprint for replica in replicas for footprint in replica.profile()])
+    with_pictures = not plan.settings.skip_mm_profiling
+    plan = refit(plan, [footprint for replica in replicas for footprint in replica.profile(with_pictures)])
     for replica in replicas:
         replica.settle(plan.memory.capacity)
     memory = plan.memory

@@ -28,6 +28,7 @@ class Target:
     hardware: str = ""  # the GPU and its driver, by name
     grouped_scales: bool = True  # whether the model's FP8 weights have several scales an output
     ragged: bool = False  # whether any of their sides is no multiple of 16
+    odd_heads: bool = False  # whether its heads have a size other than 64, 128 or 256
     fp8_cache: bool = False
     preferred: str | None = None  # a kernel to move to the front of its chain
     no_triton: str = ""  # why Triton cannot work on this machine

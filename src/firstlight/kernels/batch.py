@@ -40,6 +40,30 @@ class Sampling:
         return max([0, *self.rows["logprobs"].tolist()])
 
 
+@dataclass(frozen=True)
+class Picture:
+    """A picture in a prompt, at the size at which the model takes it."""
+
+    key: bytes  # a hash of its shape and pixels
+    pixels: Array  # uint8, [height, width, 3]
+    rows: int  # of tokens
+    columns: int
+    start: int = 0  # its first token's place in the prompt
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+@dataclass(frozen=True)
+class PicturePart:
+    """The tokens of a picture that one step holds."""
+
+    picture: Picture
+    first_row: int  # in the step
+    tokens: range  # counted from the picture's first
+
+
 @dataclass
 class Batch:
     """Runs of tokens from several sequences, end to end. All arrays are int32."""
@@ -52,6 +76,12 @@ class Batch:
     selected: Array  # the rows whose logits are wanted
     sampling: Sampling
     inputs: dict[str, Array] = field(default_factory=dict)
+    pictures: list[PicturePart] = field(default_factory=list)
+    places: Array | None = None  # [3, rows]: positions in time, height and width, where pictures make them differ
+
+    def input_for(self, name: str, selected: bool) -> Array | None:
+        values = self.inputs.get(name)
+        return values[self.selected] if values is not None and selected else values
 
     @property
     def positions(self) -> Array:

@@ -1,7 +1,7 @@
 """Small programs with inputs, on which a kernel is compared with the reference. Probes and tests share them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from firstlight.kernels import ops
 from firstlight.kernels.backend import Capacity
 from firstlight.kernels.batch import LOGIT_EDIT, NO_EDITS, NO_MASKS, SAMPLE_ROW, Batch, Sampling
 from firstlight.kernels.floats import FLOAT8, Array, to_bfloat16
-from firstlight.kernels.ops import BLOCK_TOKENS, Buffer, Heads, Program
+from firstlight.kernels.ops import BLOCK_TOKENS, Activation, Buffer, Heads, Program
 from firstlight.kernels.weights import Codes, Encoding, Matrix, Vector
 
 
@@ -37,15 +37,20 @@ def random_vector(random: Generator, length: int) -> Vector:
     return Vector(length, lambda: values)
 
 
-def random_matrix(random: Generator, outputs: int, inputs: int, encoding: Encoding, group: int = 0) -> Matrix:
+def random_matrix(
+    random: Generator, outputs: int, inputs: int, encoding: Encoding, group: int = 0, zeros: bool = False
+) -> Matrix:
     if encoding is Encoding.FLOAT:
         codes = Codes(to_bfloat16(numbers(random, outputs, inputs) / 16))
         return Matrix(outputs, inputs, lambda: codes)
-    group = group or inputs
-    scales = random.uniform(0.5, 2, (outputs, -(-inputs // group))).astype(np.float32)
-    finite = random.integers(0, 127, (outputs, inputs)) | random.integers(0, 2, (outputs, inputs)) << 7
-    codes = Codes(finite.astype(np.uint8).view(FLOAT8), scales / 2048)
-    return Matrix(outputs, inputs, lambda: codes, encoding, group)
+    matrix = Matrix(outputs, inputs, lambda: codes, encoding, group or inputs, zeros and encoding is not Encoding.FP8)
+    values: Array = random.integers(0, 256, (outputs, matrix.stored_columns(inputs)), np.uint8)
+    largest, grid = {Encoding.FP8: 512, Encoding.INT8: 128, Encoding.INT4: 8}[encoding], (outputs, matrix.groups)
+    if encoding is not Encoding.INT4:
+        values = (values - (values & 127 == 127)).view(FLOAT8) if encoding is Encoding.FP8 else values.view(np.int8)
+    points = random.integers(-largest, largest, grid).astype(np.float32) if matrix.has_zeros else None
+    codes = Codes(values, random.uniform(0.5, 2, grid).astype(np.float32) / (4 * largest), points)
+    return matrix
 
 
 def _ints(values: Sequence[int] | Array) -> Array:
@@ -81,18 +86,26 @@ def embed_case(random: Generator, vocabulary: int, width: int, rows: Sequence[in
     return case
 
 
-def norm_case(random: Generator, width: int, rows: Sequence[int]) -> Case:
+def norm_case(random: Generator, width: int, rows: Sequence[int], bias: bool = False) -> Case:
     x, out = Buffer(width, wide=True), Buffer(width)
-    op = ops.Norm(x, random_vector(random, width), 0.01, out)
-    return row_case(random, Program([op], {"x": x}, {"out": out}), rows)
+    op = ops.Norm(x, random_vector(random, width), 0.01, out, random_vector(random, width) if bias else None)
+    case = row_case(random, Program([op], {"x": x}, {"out": out}), rows)
+    for batch in case.batches:
+        batch.inputs["x"] += 0.5  # so that the mean matters
+    return case
 
 
-def select_case(random: Generator, width: int, rows: Sequence[int], wide: bool = True) -> Case:
-    x, out = Buffer(width, wide), Buffer(width, wide, selected=True)
+def select_case(random: Generator, width: int, rows: Sequence[int], wide: bool = True, span: int = 1) -> Case:
+    x, out = Buffer(width, wide), Buffer(width * span, wide, selected=True)
     case = row_case(random, Program([ops.Select(x, out)], {"x": x}, {"out": out}), rows)
     for batch in case.batches:
-        batch.selected = _ints(np.arange(len(batch.tokens))[::-2][::-1])
+        batch.selected = _ints(np.arange(len(batch.tokens) + 1 - span)[::-2][::-1])
     return case
+
+
+def reorder_case(random: Generator, width: int, rows: Sequence[int]) -> Case:
+    x, out, order = Buffer(width), Buffer(width), random.permutation(width).astype(np.float32)
+    return row_case(random, Program([ops.Reorder(x, Vector(width, lambda: order), out)], {"x": x}, {"out": out}), rows)
 
 
 def linear_case(
@@ -101,18 +114,45 @@ def linear_case(
     rows: Sequence[int],
     *,
     bias: bool = False,
-    gated: bool = False,
+    activation: Activation = Activation.NONE,
     accumulate: bool = False,
 ) -> Case:
-    x = Buffer(matrices[0].inputs)
-    out = Buffer(matrices[0].outputs) if gated else Buffer(sum(matrix.outputs for matrix in matrices), wide=True)
+    width = matrices[0].outputs if activation is Activation.GATE else sum(matrix.outputs for matrix in matrices)
+    x, out = Buffer(matrices[0].inputs), Buffer(width, wide=not activation)
     biases = tuple(random_vector(random, matrix.outputs) for matrix in matrices if bias)
-    op = ops.Linear(x, tuple(matrices), out, biases, gated, accumulate)
+    op = ops.Linear(x, tuple(matrices), out, biases, activation, accumulate)
     return row_case(random, Program([op], {"x": x} | ({"out": out} if accumulate else {}), {"out": out}), rows)
 
 
+def experts_case(
+    random: Generator,
+    matrix: Callable[[int, int], Matrix],
+    sizes: tuple[int, int, int, int],
+    rows: Sequence[int],
+    normalize: bool = True,
+) -> Case:
+    """`matrix(outputs, inputs)` makes weights. Sizes: the width, the inner width, the experts and those chosen."""
+    width, inner, count, chosen = sizes
+    x, logits, out = Buffer(width), Buffer(count, wide=True), Buffer(width, wide=True)
+    gates, ups, downs = (
+        tuple(matrix(*shape) for _ in range(count)) for shape in [(inner, width)] * 2 + [(width, inner)]
+    )
+    op = ops.Experts(x, logits, gates, ups, downs, out, chosen, normalize, accumulate=normalize)
+    case = row_case(random, Program([op], {"x": x, "logits": logits, "out": out}, {"out": out}), rows)
+    for batch in case.batches:
+        batch.inputs["logits"] = random.normal(0, 1, (len(batch.tokens), count)).astype(np.float32)  # with no ties
+        batch.inputs["out"] /= 16
+    return case
+
+
 def attention_case(
-    random: Generator, heads: Heads, steps: Sequence[Sequence[int]], *, window: int = 0, norms: bool = False
+    random: Generator,
+    heads: Heads,
+    steps: Sequence[Sequence[int]],
+    *,
+    window: int = 0,
+    norms: bool = False,
+    causal: bool = True,
 ) -> Case:
     """Rope and then attention. Each step gives every sequence's count of new tokens."""
     qkv, rotary = Buffer((heads.queries + 2 * heads.keys) * heads.dim, wide=True), Buffer(heads.dim, wide=True)
@@ -121,7 +161,7 @@ def attention_case(
     program = Program(
         [
             ops.Rope(qkv, rotary, queries, heads, 0, query_norm, key_norm, 0.01),
-            ops.Attention(queries, out, heads, 0, window),
+            ops.Attention(queries, out, heads, 0, window, causal),
         ],
         {"qkv": qkv, "rotary": rotary},
         {"queries": queries, "out": out},

@@ -6,7 +6,8 @@ from firstlight.kernels.backend import Target
 from firstlight.kernels.cpu import abi
 from firstlight.kernels.ops import Linear, Program
 
-SLOTS = ("embed", "norm", "linear", "linear_fp8", "rope", "attention", "select", "sample")
+PRODUCTS = [f"{name}{suffix}" for name in ("linear", "experts") for suffix in ("", "_fp8", "_int8", "_int4")]
+SLOTS = ("embed", "norm", *PRODUCTS, "reorder", "rope", "attention", "attention_full", "select", "sample")
 SILU = "silu"  # a slot of the PyTorch back ends alone, where a vendor's product cannot apply the gate itself
 NATIVE = tuple(f"cpu.{name}" for name in abi.INSTRUCTION_SETS)
 LAST_RESORT = "torch.plain"
@@ -14,6 +15,10 @@ ON_GPU = {
     "norm": ("triton.norm",),
     "linear": ("torch.cublas", "triton.linear"),
     "linear_fp8": ("torch.scaled_mm", "triton.w8a8", "triton.w8a16"),
+    "linear_int8": ("triton.linear",),
+    "linear_int4": ("triton.linear",),
+    **{slot: ("triton.experts",) for slot in PRODUCTS if slot.startswith("experts")},
+    "attention_full": ("triton.attention",),
     "rope": ("triton.rope",),
     "attention": ("torch.flashinfer", "triton.attention"),
     SILU: ("triton.silu",),
@@ -52,6 +57,7 @@ def declines(kernel: str, target: Target) -> str | None:
         "this device has no FP8 tensor cores": kernel in ROUNDS_INPUTS and not target.has_fp8,
         "it takes one scale an output, not blocks": is_scaled_mm and target.grouped_scales,
         "it needs sides that are multiples of 16": is_scaled_mm and target.ragged,
+        "it takes heads of size 64, 128 or 256": kernel == "torch.flashinfer" and target.odd_heads,
         "it writes only bfloat16": is_scaled_mm and target.dtype != "bfloat16",
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)

@@ -9,7 +9,7 @@ from firstlight.kernels.batch import Batch, Samples
 from firstlight.kernels.cases import Case
 from firstlight.kernels.chains import ROUNDS_INPUTS
 from firstlight.kernels.floats import Array
-from firstlight.kernels.ops import Program
+from firstlight.kernels.ops import Program, Sample
 from firstlight.kernels.reference import Reference, distribution
 
 # Of a row's largest value. BF16 keeps 8 bits, and an op rounds a few times.
@@ -61,7 +61,7 @@ def check(case: Case, target: backend.Target, kernels: dict[str, str]) -> None:
         found, expected = executable.run(batch), reference.run(batch)
         for name, values in expected.outputs.items():
             _compare(name, found.outputs[name], values, tolerance)
-        if "logits" in batch.inputs:
+        if isinstance(case.program.ops[0], Sample):
             _compare_samples(case.program, batch, found.samples)
         elif len(batch.sampling.rows) and not np.array_equal(found.samples.tokens, expected.samples.tokens):
             raise WrongResultError("it chose other tokens than the reference")

@@ -1,5 +1,6 @@
 """The small float types that NumPy lacks, as tagged integers. ml_dtypes has them, but takes a second to import."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -66,3 +67,26 @@ def quantize_float8(matrix: Array, group: int) -> tuple[Array, Array]:
     peaks = np.maximum.reduceat(np.abs(matrix), np.arange(0, matrix.shape[1], group), axis=1)
     scales = np.maximum(peaks / np.float32(FLOAT8_MAX), np.float32(LEAST_FLOAT8_SCALE))
     return to_float8(matrix / np.repeat(scales, group, axis=1)[:, : matrix.shape[1]]), scales
+
+
+@functools.cache
+def _float8_of_bfloat16() -> Array:
+    with np.errstate(invalid="ignore"):  # some are NaNs
+        return to_float8(to_float32(np.arange(1 << 16, dtype=np.uint16).view(BFLOAT16))).view(np.uint8)
+
+
+def quantize_rows(matrix: Array) -> tuple[Array, Array]:
+    """FP8 codes and a scale for each row. Scales are powers of two, so BF16 needs only an addition and a look-up."""
+    codes, scales = np.empty(matrix.shape, np.uint8), np.empty((len(matrix), 1), np.float32)
+    step = max(1, CONVERTED_AT_ONCE // matrix.shape[1])
+    for first in range(0, len(matrix), step):
+        rows, is_bfloat16 = matrix[first : first + step], matrix.dtype == BFLOAT16
+        sizes = rows.view(np.uint16) & 0x7FFF if is_bfloat16 else np.abs(rows)
+        peaks = to_float32(sizes.max(1, keepdims=True).view(matrix.dtype))
+        shifts = np.minimum(-np.frexp(peaks / FLOAT8_MAX)[1], 60)
+        if is_bfloat16 and shifts.min() >= 0:
+            rounded = _float8_of_bfloat16().take(rows.view(np.uint16) + (shifts << 7).astype(np.uint16))
+        else:
+            rounded = to_float8(np.ldexp(to_float32(rows), shifts)).view(np.uint8)
+        codes[first : first + step], scales[first : first + step] = rounded, np.ldexp(1.0, -shifts)
+    return codes.view(FLOAT8), scales

@@ -5,6 +5,7 @@ reference.py defines what each op computes.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from enum import IntEnum
 from typing import ClassVar, TypeVar
 
 from firstlight.kernels.weights import Encoding, Matrix, Vector
@@ -59,20 +60,32 @@ class Embed(Op):
 
 @dataclass(frozen=True, eq=False)
 class Norm(Op):
-    """RMS norm."""
+    """RMS norm; or, with a bias, layer norm."""
 
     name = "norm"
     x: Buffer  # wide
     weight: Vector
     eps: float
     out: Buffer
+    bias: Vector | None = None
+
+
+class Activation(IntEnum):
+    NONE = 0
+    GATE = 1  # of two matrices: silu(first) * second
+    GELU = 2
+    GELU_TANH = 3
+
+
+def _slot(name: str, matrix: Matrix) -> str:
+    return name if matrix.encoding is Encoding.FLOAT else f"{name}_{matrix.encoding.value}"
 
 
 @dataclass(frozen=True, eq=False)
 class Linear(Op):
-    """x times the matrices, whose outputs lie side by side. They share one encoding and group.
+    """x times the matrices, whose outputs lie side by side. They share one layout.
 
-    If `gated`, there are two and the result is silu(first) * second, in the compute type; otherwise `out` is wide.
+    After an activation `out` is in the compute type; otherwise it is wide.
     """
 
     name = "linear"
@@ -80,13 +93,54 @@ class Linear(Op):
     matrices: tuple[Matrix, ...]
     out: Buffer
     biases: tuple[Vector, ...] = ()
-    gated: bool = False
+    activation: Activation = Activation.NONE
+    accumulate: bool = False
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is Activation.GATE
+
+    @property
+    def slot(self) -> str:
+        return _slot(self.name, self.matrices[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Op):
+    """For each row, the `chosen` experts with the highest logits: down(silu(gate x) * up x), summed by their softmax.
+
+    With `normalize` the softmax is over the chosen experts alone. Every matrix has one encoding.
+    """
+
+    name = "experts"
+    x: Buffer
+    logits: Buffer  # wide
+    gates: tuple[Matrix, ...]
+    ups: tuple[Matrix, ...]
+    downs: tuple[Matrix, ...]
+    out: Buffer  # wide
+    chosen: int
+    normalize: bool
     accumulate: bool = False
 
     @property
     def slot(self) -> str:
-        encoding = self.matrices[0].encoding
-        return self.name if encoding is Encoding.FLOAT else f"{self.name}_{encoding.value}"
+        return _slot(self.name, self.gates[0])
+
+    @property
+    def scratch_per_row(self) -> int:
+        """Bytes."""
+        return self.chosen * (6 * self.x.width + 2 * self.gates[0].outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Reorder(Op):
+    """out[:, j] = x[:, order[j]]"""
+
+    name = "reorder"
+    x: Buffer
+    order: Vector
+    out: Buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +160,7 @@ class Rope(Op):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Op):
-    """Causal attention over the cache, limited to the last `window` tokens unless that is 0."""
+    """Attention over the cache. If causal, it is limited to the last `window` tokens unless that is 0."""
 
     name = "attention"
     queries: Buffer
@@ -114,11 +168,16 @@ class Attention(Op):
     heads: Heads
     layer: int
     window: int = 0
+    causal: bool = True
+
+    @property
+    def slot(self) -> str:
+        return self.name if self.causal else "attention_full"
 
 
 @dataclass(frozen=True, eq=False)
 class Select(Op):
-    """Copies the rows that the batch selects."""
+    """Copies the rows that the batch selects. A wider `out` takes the rows that follow each too, side by side."""
 
     name = "select"
     x: Buffer
@@ -131,6 +190,16 @@ class Sample(Op):
 
     name = "sample"
     logits: Buffer  # wide
+
+
+@dataclass(frozen=True, eq=False)
+class Inject(Op):
+    """Adds the batch's input of this name, which has a row for each token, in the steps that have it."""
+
+    name = "inject"
+    has_kernel = False
+    source: str
+    out: Buffer  # wide
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,19 +12,30 @@ from firstlight.kernels import cases
 from firstlight.kernels.backend import Target
 from firstlight.kernels.chains import chain, slots_of
 from firstlight.kernels.compare import WrongResultError, check
-from firstlight.kernels.ops import Heads
-from firstlight.kernels.weights import Encoding
+from firstlight.kernels.ops import Activation, Heads
+from firstlight.kernels.weights import Encoding, Matrix
 
 ROWS = (1, 5, 70)  # a decode, a small batch and a prefill take different paths
 
 
-def _linear_cases(random: np.random.Generator, encoding: Encoding, target: Target) -> Iterator[cases.Case]:
-    group = 128 if target.grouped_scales else 0
-    matrices = [cases.random_matrix(random, 80, 320, encoding, group) for _ in range(2)]
-    yield cases.linear_case(random, matrices, ROWS, bias=True, accumulate=True)
-    yield cases.linear_case(random, matrices, ROWS, gated=True)
+def _product_cases(random: np.random.Generator, slot: str, target: Target) -> Iterator[cases.Case]:
+    name, _, suffix = slot.partition("_")
+    encoding = Encoding(suffix or "float")
+    group = 128 if target.grouped_scales or encoding is not Encoding.FP8 else 0
+
+    def matrix(outputs: int, inputs: int, zeros: bool = True) -> Matrix:
+        return cases.random_matrix(random, outputs, inputs, encoding, group, zeros)
+
+    if name == "experts":
+        yield cases.experts_case(random, matrix, (144, 48, 4, 2), ROWS)
+        return
+    yield cases.linear_case(random, [matrix(80, 320), matrix(80, 320)], ROWS, bias=True, accumulate=True)
+    yield cases.linear_case(random, [matrix(80, 320, False), matrix(80, 320, False)], ROWS, activation=Activation.GATE)
+    if encoding is Encoding.FLOAT:
+        for activation in (Activation.GELU, Activation.GELU_TANH):
+            yield cases.linear_case(random, [matrix(80, 64)], ROWS[-1:], bias=True, activation=activation)
     if encoding is Encoding.FLOAT and target.backend == "cpu":  # enough steps for its screen to be built and used
-        yield cases.head_case(random, cases.random_matrix(random, 300, 72, encoding), [1, 3] * 4)
+        yield cases.head_case(random, matrix(300, 72), [1, 3] * 4)
 
 
 def probe_cases(slot: str, target: Target) -> Iterator[cases.Case]:
@@ -33,15 +44,19 @@ def probe_cases(slot: str, target: Target) -> Iterator[cases.Case]:
         case "embed":
             yield cases.embed_case(random, 100, 72, ROWS)
         case "norm":
-            yield cases.norm_case(random, 200, ROWS)
+            yield from (cases.norm_case(random, 200, ROWS, bias) for bias in (False, True))
         case "select":
-            yield cases.select_case(random, 72, ROWS)
+            yield from (cases.select_case(random, 72, ROWS, span=span) for span in (1, 4))
+        case "reorder":
+            yield cases.reorder_case(random, 72, ROWS)
         case "sample":
             yield cases.sample_case(random, 300, 16)
         case "rope" | "attention":
             yield cases.attention_case(random, Heads(4, 2, 128), [[70, 3], [1, 2], [1, 1]], norms=True)
+        case "attention_full":
+            yield cases.attention_case(random, Heads(2, 2, 72), [[70]], causal=False)
         case _:
-            yield from _linear_cases(random, Encoding(slot.partition("_")[2] or "float"), target)
+            yield from _product_cases(random, slot, target)
 
 
 def failure(slot: str, kernel: str, target: Target) -> str | None:

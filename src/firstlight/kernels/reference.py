@@ -1,6 +1,7 @@
 """What each op computes, in plain NumPy and float32. Kernels are judged against this."""
 
 import dataclasses
+import math
 from functools import singledispatchmethod
 
 import numpy as np
@@ -13,6 +14,18 @@ from firstlight.kernels.weights import Codes, Encoding, Vector
 
 def rms_norm(x: Array, weight: Vector | None, eps: float) -> Array:
     return x if weight is None else x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps) * weight.read()
+
+
+def activate(x: Array, activation: ops.Activation) -> Array:
+    match activation:
+        case ops.Activation.GATE:
+            gate, up = np.split(x, 2, axis=1)
+            x = gate * (1 + np.tanh(gate / 2)) / 2 * up
+        case ops.Activation.GELU:
+            x = x * (1 + np.vectorize(math.erf, [np.float32])(x / math.sqrt(2))) / 2
+        case ops.Activation.GELU_TANH:
+            x = x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    return x
 
 
 def log_softmax(x: Array) -> Array:
@@ -86,7 +99,11 @@ class Reference:
 
     @_apply.register
     def _norm(self, op: ops.Norm, batch: Batch) -> None:
-        self._values[op.out] = rms_norm(self._values[op.x], op.weight, op.eps)
+        x = self._values[op.x]
+        if op.bias is None:
+            self._values[op.out] = rms_norm(x, op.weight, op.eps)
+        else:
+            self._values[op.out] = rms_norm(x - x.mean(-1, keepdims=True), op.weight, op.eps) + op.bias.read()
 
     @_apply.register
     def _linear(self, op: ops.Linear, batch: Batch) -> None:
@@ -97,10 +114,28 @@ class Reference:
         out = np.concatenate([x @ matrix.dequantize().T for matrix in op.matrices], axis=1)
         if op.biases:
             out += np.concatenate([bias.read() for bias in op.biases])
-        if op.gated:
-            gate, up = np.split(out, 2, axis=1)
-            out = gate * (1 + np.tanh(gate / 2)) / 2 * up
+        out = activate(out, op.activation)
         self._values[op.out] = self._values[op.out] + out if op.accumulate else out
+
+    @_apply.register
+    def _experts(self, op: ops.Experts, batch: Batch) -> None:
+        x, weights = self._values[op.x], np.exp(log_softmax(self._values[op.logits]))
+        np.put_along_axis(weights, np.argsort(-weights, axis=1, kind="stable")[:, op.chosen :], 0, axis=1)
+        weights /= weights.sum(1, keepdims=True) if op.normalize else 1
+        out = self._values[op.out] if op.accumulate else np.zeros_like(x)
+        for weight, gate, up, down in zip(weights.T, op.gates, op.ups, op.downs, strict=True):
+            inner = activate(x @ np.concatenate([gate.dequantize(), up.dequantize()]).T, ops.Activation.GATE)
+            out = out + weight[:, None] * (inner @ down.dequantize().T)
+        self._values[op.out] = out
+
+    @_apply.register
+    def _reorder(self, op: ops.Reorder, batch: Batch) -> None:
+        self._values[op.out] = self._values[op.x][:, op.order.read().astype(int)]
+
+    @_apply.register
+    def _inject(self, op: ops.Inject, batch: Batch) -> None:
+        if (values := batch.input_for(op.source, op.out.selected)) is not None:
+            self._values[op.out] = self._values[op.out] + values
 
     @_apply.register
     def _rope(self, op: ops.Rope, batch: Batch) -> None:
@@ -123,7 +158,8 @@ class Reference:
     def _attention(self, op: ops.Attention, batch: Batch) -> None:
         rows = []
         for row, query in enumerate(self._values[op.queries]):
-            seen = np.array([self._cache[op.layer, slot] for slot in self._slots(batch, row)[-op.window :]])
+            last = row if op.causal else batch.starts[batch.starts > row][0] - 1
+            seen = np.array([self._cache[op.layer, slot] for slot in self._slots(batch, last)[-op.window :]])
             keys, values = seen.transpose(1, 2, 0, 3)
             scores = query.reshape(op.heads.keys, -1, op.heads.dim) @ keys.transpose(0, 2, 1) / op.heads.dim**0.5
             rows.append((np.exp(log_softmax(scores)) @ values).ravel())
@@ -131,7 +167,8 @@ class Reference:
 
     @_apply.register
     def _select(self, op: ops.Select, batch: Batch) -> None:
-        self._values[op.out] = self._values[op.x][batch.selected]
+        rows = batch.selected[:, None] + np.arange(op.out.width // op.x.width)
+        self._values[op.out] = self._values[op.x][rows].reshape(-1, op.out.width)
 
     @_apply.register
     def _sample(self, op: ops.Sample, batch: Batch) -> None:

@@ -1,9 +1,10 @@
-"""The decoder that Llama, Mistral, Qwen2 and Qwen3 share."""
+"""The decoder that Llama, Mistral, Qwen2 and the Qwen3 families share."""
 
 from firstlight.kernels import ops
 from firstlight.kernels.ops import Buffer
 from firstlight.models.builder import Builder, Projection
 from firstlight.models.spec import Spec
+from firstlight.models.vision import feature_name
 
 
 def attend(model: Builder, spec: Spec, hidden: Buffer, module: str, layer: int) -> Buffer:
@@ -31,32 +32,37 @@ def attend(model: Builder, spec: Spec, hidden: Buffer, module: str, layer: int) 
     return hidden
 
 
-def feed_forward(model: Builder, spec: Spec, hidden: Buffer, module: str) -> None:
+def feed_forward(model: Builder, spec: Spec, hidden: Buffer, module: str, layer: int) -> None:
     x = model.norm(hidden, f"{module}.post_attention_layernorm", spec.eps)
+    if spec.mixture and layer in spec.mixture.layers:
+        model.add_experts(x, f"{module}.mlp", spec.mixture, hidden)
+        return
     gate, up, down = (
         Projection(f"{module}.mlp.{name}_proj", spec.intermediate, model.shard.part(spec.intermediate), spec.mlp_bias)
         for name in ("gate", "up", "down")
     )
-    model.add_projection(model.project(x, gate, up, gated=True), down, hidden)
+    model.add_projection(model.project(x, gate, up, activation=ops.Activation.GATE), down, hidden)
 
 
-def build_decoder(model: Builder, spec: Spec) -> None:
+def build_decoder(model: Builder, spec: Spec, picture_levels: int = 0) -> None:
     shard, hidden = model.shard, Buffer(spec.hidden, wide=True)
-    tokens = shard.part(spec.vocabulary)
-    table = model.weights.table("model.embed_tokens.weight", spec.vocabulary, spec.hidden).rows(tokens)
+    tokens, prefix = shard.part(spec.vocabulary), "model.language_model" if spec.vision else "model"
+    table = model.weights.table(f"{prefix}.embed_tokens.weight", spec.vocabulary, spec.hidden).rows(tokens)
     if shard.stage == 0:
         model.embed(table, tokens.start, hidden)
+        if picture_levels:
+            model.emit(ops.Inject(feature_name(0), hidden))
     else:
         model.emit(ops.Receive(hidden))
-
     for layer in shard.layers(spec.layers):
-        hidden = attend(model, spec, hidden, f"model.layers.{layer}", layer)
-        feed_forward(model, spec, hidden, f"model.layers.{layer}")
-
+        hidden = attend(model, spec, hidden, f"{prefix}.layers.{layer}", layer)
+        feed_forward(model, spec, hidden, f"{prefix}.layers.{layer}", layer)
+        if layer + 1 < picture_levels:
+            model.emit(ops.Inject(feature_name(layer + 1), hidden))
     if not shard.is_last_stage:
         model.emit(ops.Send(hidden))
         return
     if spec.tied:
         model.weights.dismiss("lm_head.")
     head = table if spec.tied else model.weights.linear("lm_head", spec.vocabulary, spec.hidden).rows(tokens)
-    model.sample(model.norm(hidden, "model.norm", spec.eps), head, spec.vocabulary)
+    model.sample(model.norm(hidden, f"{prefix}.norm", spec.eps), head, spec.vocabulary)

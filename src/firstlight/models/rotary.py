@@ -15,12 +15,22 @@ class Rotary:
     frequencies: Array
     max_positions: int
     gain: float = 1.0
+    axes: Array | None = None  # for each frequency, the row of the positions that it reads
 
     def table(self, positions: Array) -> Array:
-        """Each position's cosines, then its sines. The angles round to float32, as they did in training."""
-        angles = (positions.astype(np.float32)[:, None] * self.frequencies.astype(np.float32)).astype(np.float64)
+        """Each token's cosines, then its sines. The angles round to float32, as they did in training."""
+        places = positions[:, None] if positions.ndim == 1 else positions[self.axes].T
+        angles = (places.astype(np.float32) * self.frequencies.astype(np.float32)).astype(np.float64)
         table: Array = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.gain
         return table.astype(np.float32)
+
+
+def interleaved_axes(rope: Config, head_dim: int) -> Array:
+    """Time, height and width take turns, and time takes what the other two leave."""
+    sections, index = rope.optional("mrope_section", list[int]) or [24, 20, 20], np.arange(head_dim // 2)
+    if len(sections) != 3:
+        raise rope.invalid("mrope_section", "three sizes are needed")
+    return np.where(index < 3 * np.array(sections)[index % 3], index % 3, 0)
 
 
 def _llama3(rope: Config, base: Array, positions: int) -> Rotary:
@@ -59,7 +69,7 @@ def read_rotary(config: Config, head_dim: int) -> Rotary:
     if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0)) != 1:
         kind = "partial"
     match kind:
-        case "default" | "dynamic":  # dynamic scaling only begins past max_position_embeddings
+        case "default" | "mrope" | "dynamic":  # dynamic scaling only begins past max_position_embeddings
             return Rotary(base, positions)
         case "linear":
             return Rotary(base / rope.positive("factor"), int(positions * rope.positive("factor")))

@@ -49,7 +49,8 @@ def _splits(spec: Spec, size: int) -> bool:
     heads = spec.heads
     even_heads = heads.queries % size == 0 and (heads.keys % size == 0 or size % heads.keys == 0)
     aligned = heads.queries // size * heads.dim % GROUP_UNIT == 0
-    return size == 1 or (even_heads and aligned and min(spec.intermediate, spec.vocabulary) >= size * GROUP_UNIT)
+    narrowest = min(spec.intermediate, spec.vocabulary, (spec.mixture or spec).intermediate)
+    return size == 1 or (even_heads and aligned and narrowest >= size * GROUP_UNIT)
 
 
 def all_shards(spec: Spec, tensor_size: int, stages: int) -> list[Shard]:

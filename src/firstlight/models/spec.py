@@ -1,13 +1,15 @@
 """A decoder's shape, read from its config. Families that differ only in details are rows of one table."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from firstlight.checkpoint.config import Config
 from firstlight.errors import Cause, StartError
 from firstlight.kernels.ops import MAX_HEAD_DIM, Heads
-from firstlight.models.rotary import Rotary, read_rotary
+from firstlight.models.rotary import Rotary, interleaved_axes, read_rotary
+from firstlight.models.vision_spec import Vision, read_vision
 
-MAX_LAYERS = 4096
+MAX_LAYERS = MAX_EXPERTS = 4096
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Family:
     always_qkv_bias: bool = False
     head_dim: int | None = None  # where the config is silent; otherwise hidden / heads
     always_windowed: bool = False  # sliding_window applies without use_sliding_window
+    sparse: bool = False  # it has experts
+    sees: bool = False  # it has Qwen3-VL's vision tower
 
 
 FAMILIES = {
@@ -24,7 +28,18 @@ FAMILIES = {
     "MistralForCausalLM": Family("mistral", always_windowed=True),
     "Qwen2ForCausalLM": Family("qwen2", always_qkv_bias=True),
     "Qwen3ForCausalLM": Family("qwen3", head_norms=True, head_dim=128),
+    "Qwen3MoeForCausalLM": Family("qwen3_moe", head_norms=True, sparse=True),
+    "Qwen3VLForConditionalGeneration": Family("qwen3_vl", head_norms=True, head_dim=128, sees=True),
 }
+
+
+@dataclass(frozen=True)
+class Mixture:
+    layers: frozenset[int]  # the others are dense
+    experts: int
+    chosen: int
+    intermediate: int
+    normalize: bool
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,8 @@ class Spec:
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
+    mixture: Mixture | None
+    vision: Vision | None
 
     @property
     def layers(self) -> int:
@@ -74,7 +91,7 @@ def _windows(config: Config, family: Family) -> tuple[int, ...]:
         if len(kinds) != layers:
             raise config.invalid("layer_types", f"{layers} entries are needed")
         return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
-    first = 0 if family.always_windowed else config.get("max_window_layers", 28)
+    first = 0 if family.always_windowed or family.sparse else config.get("max_window_layers", 28)
     return tuple(window if layer >= first else 0 for layer in range(layers))
 
 
@@ -89,26 +106,43 @@ def _heads(config: Config, family: Family) -> Heads:
     return Heads(queries, keys, dim)
 
 
-def read_spec(config: Config) -> Spec:
-    architecture = _architecture(config)
+def _mixture(config: Config) -> Mixture:
+    experts = config.count("num_experts", config.optional("num_local_experts", int))
+    if experts > MAX_EXPERTS or config.count("num_experts_per_tok") > experts:
+        raise config.invalid(
+            "num_experts_per_tok", f"it must be within the {experts} experts, of {MAX_EXPERTS} at most"
+        )
+    step, dense = config.count("decoder_sparse_step", 1), config.optional("mlp_only_layers", list[int]) or []
+    layers = frozenset(range(step - 1, config.count("num_hidden_layers"), step)) - set(dense)
+    sizes = experts, config.count("num_experts_per_tok"), config.count("moe_intermediate_size")
+    return Mixture(layers, *sizes, config.get("norm_topk_prob", False))
+
+
+def read_spec(whole: Config) -> Spec:
+    architecture, config = _architecture(whole), whole.text
     family = FAMILIES[architecture]
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         message = f"This model's activation is {activation}, and firstlight runs {architecture} with silu only."
         raise StartError(Cause.ARCHITECTURE_UNSUPPORTED, message, "choose a model that uses silu")
     heads = _heads(config, family)
     attention_bias = config.get("attention_bias", False) and not family.always_qkv_bias
+    windows, rotary = _windows(config, family), read_rotary(config, heads.dim)
+    if family.sees:
+        rotary = dataclasses.replace(rotary, axes=interleaved_axes(whole.section("text_config").rope, heads.dim))
     return Spec(
         architecture=architecture,
         vocabulary=config.count("vocab_size"),
         hidden=config.count("hidden_size"),
         intermediate=config.count("intermediate_size"),
         heads=heads,
-        windows=_windows(config, family),
+        windows=windows,
         eps=config.positive("rms_norm_eps", 1e-6),
-        rotary=read_rotary(config, heads.dim),
+        rotary=rotary,
         tied=config.get("tie_word_embeddings", False),
         head_norms=family.head_norms,
         qkv_bias=attention_bias or family.always_qkv_bias,
         output_bias=attention_bias,
         mlp_bias=config.get("mlp_bias", False),
+        mixture=_mixture(config) if family.sparse else None,
+        vision=read_vision(whole) if family.sees else None,
     )

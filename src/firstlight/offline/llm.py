@@ -22,7 +22,7 @@ from firstlight.offline.tokenizer import ScriptTokenizer
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
-PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data")
 Item = TypeVar("Item")
 
 
@@ -37,6 +37,13 @@ def _one_each(given: Item | Sequence[Item], count: int, name: str) -> Sequence[I
 def _refuse_adapter(lora_request: object) -> None:
     if lora_request is not None:
         raise RequestError("firstlight has no LoRA support: merge the adapter into the checkpoint.", "lora_request")
+
+
+def _pictures(data: object) -> Sequence[object]:
+    if not isinstance(data, Mapping) or any(key != "image" and value is not None for key, value in data.items()):
+        raise RequestError('multi_modal_data takes {"image": ...} alone. firstlight takes no video or audio.', "prompt")
+    pictures = data.get("image")
+    return [] if pictures is None else pictures if isinstance(pictures, (list, tuple)) else [pictures]
 
 
 class LLM:
@@ -67,6 +74,8 @@ class LLM:
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt: text, token ids, or a dict with "prompt" or "prompt_token_ids".
+
+        A dict's "multi_modal_data" is {"image": a picture or a list}, with one <|image_pad|> in the prompt for each.
 
         Returns a list in the prompts' order. Every prompt is checked before any runs.
         """
@@ -125,7 +134,10 @@ class LLM:
             raise RequestError(f"A prompt has the key {unknown[0]!r}; the known ones are {PROMPT_KEYS}.", "prompt")
         if not hasattr(content, "__iter__") or content is None:
             raise RequestError("A prompt must be text or a list of token ids.", "prompt")
-        return dataclasses.replace(self._intake.prompt(content), cache_salt=fields.get("cache_salt"))
+        prompt = self._intake.add_pictures(
+            self._intake.prompt(content), _pictures(fields.get("multi_modal_data") or {})
+        )
+        return dataclasses.replace(prompt, cache_salt=fields.get("cache_salt"))
 
     def _run(
         self, prompts: list[Prompt], params: Params, use_tqdm: bool, priorities: Sequence[int] | None

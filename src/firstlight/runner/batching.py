@@ -1,11 +1,12 @@
 """Gathers sequences' chunks into the flat arrays of one batch."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from firstlight.kernels.batch import NO_EDITS, NO_MASKS, SAMPLE_ROW, Batch, Sampling
+from firstlight.kernels.batch import NO_EDITS, NO_MASKS, SAMPLE_ROW, Batch, Picture, PicturePart, Sampling
 from firstlight.kernels.floats import Array
 from firstlight.kernels.ops import BLOCK_TOKENS
 
@@ -26,6 +27,22 @@ class Draw:
     edits: Array | None = None
 
 
+def rope_places(pictures: Sequence[Picture], first: int, count: int) -> Array:
+    """Time, height and width for a run of a prompt. A picture takes as many positions as its longer side has tokens."""
+    index, skipped = np.arange(first, first + count), 0
+    places = np.tile(index, (3, 1))
+    for picture in pictures:
+        inside, saved = (
+            (index >= picture.start) & (index < picture.end),
+            picture.end - picture.start - max(picture.rows, picture.columns),
+        )
+        rows, columns = np.divmod(index[inside] - picture.start, picture.columns)
+        places[:, inside] = np.stack([rows * 0, rows, columns]) + picture.start - skipped
+        places[:, index >= picture.end] -= saved
+        skipped += saved
+    return places
+
+
 class BatchBuilder:
     def __init__(self) -> None:
         self._tokens, self._computed, self._tables, self._selected = (array("i") for _ in range(4))
@@ -34,9 +51,20 @@ class BatchBuilder:
         self._masks: list[Array] = []
         self._edits: list[Array] = []
         self._edit_count = 0
+        self._pictures: list[PicturePart] = []
+        self._places: dict[int, Array] = {}  # by first row
 
-    def add(self, tokens: list[int], computed: int, blocks: "array[int]", draws: list[Draw]) -> None:
+    def add(
+        self,
+        tokens: list[int],
+        computed: int,
+        blocks: "array[int]",
+        draws: list[Draw],
+        pictures: Sequence[Picture] = (),
+    ) -> None:
         """Add a run of one sequence. The draws belong to its last tokens."""
+        if pictures:
+            self._add_pictures(pictures, computed, len(tokens))
         self._tokens.extend(tokens)
         self._starts.append(len(self._tokens))
         self._computed.append(computed)
@@ -56,6 +84,14 @@ class BatchBuilder:
                 self._edits.append(draw.edits)
                 self._edit_count += edits
 
+    def _add_pictures(self, pictures: Sequence[Picture], computed: int, count: int) -> None:
+        self._places[len(self._tokens)] = rope_places(pictures, computed, count)
+        for picture in pictures:
+            first, end = max(computed, picture.start), min(computed + count, picture.end)
+            if first < end:
+                row = len(self._tokens) + first - computed
+                self._pictures.append(PicturePart(picture, row, range(first - picture.start, end - picture.start)))
+
     def build(self) -> Batch:
         sampling = Sampling(
             np.array(self._rows, SAMPLE_ROW),
@@ -64,4 +100,9 @@ class BatchBuilder:
         )
         arrays = self._tokens, self._starts, self._computed, self._table_starts, self._tables, self._selected
         tokens, starts, computed, table_starts, tables, selected = (np.frombuffer(item, np.int32) for item in arrays)
-        return Batch(tokens, starts, computed, table_starts, tables, selected, sampling)
+        batch = Batch(tokens, starts, computed, table_starts, tables, selected, sampling, pictures=self._pictures)
+        if self._places:
+            batch.places = np.tile(batch.positions, (3, 1))
+            for row, places in self._places.items():
+                batch.places[:, row : row + places.shape[1]] = places
+        return batch

@@ -9,6 +9,7 @@ from firstlight.kernels.batch import Batch, Result
 from firstlight.models.model import Model
 from firstlight.models.sharding import Shard
 from firstlight.runner import trials
+from firstlight.runner.pictures import PictureEncoder
 
 
 class Runner:
@@ -30,12 +31,16 @@ class Runner:
         if target.device != "cpu":
             capacity = dataclasses.replace(capacity, blocks=trials.trial_blocks(capacity))
         self.executable = backend.load(model.program_of(shard), target, kernels, capacity, advance, links)
+        tower = model.tower_of(shard)  # after the decoder, whose footprint then counts it
+        self._encoder = PictureEncoder(tower, target, kernels, capacity.context, advance) if tower else None
 
     def step(self, batch: Batch) -> Result:
-        batch.inputs["rotary"] = self._rotary.table(batch.positions)
-        return self.executable.run(batch)
+        batch.inputs["rotary"] = self._rotary.table(batch.positions if batch.places is None else batch.places)
+        return self.executable.run(self._encoder.supply(batch) if self._encoder and batch.pictures else batch)
 
-    def profile(self) -> Footprint:
+    def profile(self, with_pictures: bool) -> Footprint:
+        if self._encoder and with_pictures:
+            self._encoder.run_largest()
         self.step(trials.largest_batch(self._capacity))
         return self._resizable.footprint()
 

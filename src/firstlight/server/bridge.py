@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 
+from firstlight.config import limits
 from firstlight.config.settings import Settings
 from firstlight.engine.core import Engine
 from firstlight.engine.loop import EngineLoop
@@ -62,7 +63,7 @@ class Bridge:
         self.failure: BaseException | None = None
         self._settings, self._on_failure = settings, on_failure
         self._open: dict[Request, Answers] = {}
-        self._sequences = self._tokens = 0
+        self._sequences = self._tokens = self._picture_bytes = 0
         self._refusal: Exception | None = None
         self._router = Router(len(engines))
 
@@ -83,7 +84,11 @@ class Bridge:
         """Leaving the block aborts whatever has not finished."""
         answers = Answers(requests)
         sequences, tokens = answers.unfinished, sum(len(item.prompt.tokens) * item.params.n for item in requests)
+        picture_bytes = sum(picture.pixels.nbytes for item in requests for picture in item.prompt.pictures)
+        if picture_bytes and self._picture_bytes and self._picture_bytes + picture_bytes > limits.QUEUED_PICTURE_BYTES:
+            raise RequestError("The queue is full of pictures. Try again shortly.", status=429)
         self._admit(sequences, tokens)
+        self._picture_bytes += picture_bytes
         for request in requests:
             self._open[request] = answers
             self._loops[self._router.assign(request)].add(request)
@@ -91,6 +96,7 @@ class Bridge:
             yield answers
         finally:
             self._sequences, self._tokens = self._sequences - sequences, self._tokens - tokens
+            self._picture_bytes -= picture_bytes
             for request in requests:
                 del self._open[request]
                 replica = self._router.release(request)

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
+from firstlight.config import limits
 from firstlight.console import log
 from firstlight.engine.start import Started
 from firstlight.errors import EngineError, RequestError
@@ -22,7 +23,7 @@ from firstlight.server.preflight import tls_context
 from firstlight.server.service import Service
 from firstlight.server.status_line import report_statistics
 
-CHECKING_THREADS = 8
+CHECKING_THREADS = limits.FETCHES_AT_ONCE + 8  # so that slow picture sites cannot take them all
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close first
 LAST_WORDS_SECONDS = 1  # for clients to read the error that ends their stream
 SWITCH_SECONDS = 0.001  # how long the engine's thread may have to wait for the GIL

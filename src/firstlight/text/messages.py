@@ -8,31 +8,44 @@ from firstlight.errors import RequestError
 
 Message = dict[str, Any]
 TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+PICTURE_KINDS = ("image_url", "input_image", "image", "image_pil")
+PICTURE_KEYS = ("image_url", "image", "image_pil", "url")
 
 
 def _wrong(where: str, problem: str) -> RequestError:
     return RequestError(f"{where} {problem}.", "messages")
 
 
-def _part_text(part: Any, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type", "text") if isinstance(part, dict) else None
+def _picture(part: Message, where: str) -> Message:
+    source = next((part[key] for key in PICTURE_KEYS if part.get(key) is not None), None)
+    source = source.get("url") if isinstance(source, dict) else source
+    if source is None:
+        raise _wrong(where, "needs an image_url with a url")
+    return {"type": "image", "image": source}
+
+
+def _part(part: Any, where: str) -> Message:
+    part = {"text": part} if isinstance(part, str) else part
+    kind = part.get("type", "image" if part.keys() & PICTURE_KEYS else "text") if isinstance(part, dict) else None
     if not isinstance(kind, str):
         raise _wrong(where, "must be an object with a type")
+    if kind in PICTURE_KINDS:
+        return _picture(part, where)
     if kind not in TEXT_KEYS:
-        raise _wrong(where, f"has the type {kind!r:.40}, but this model takes only text")
+        raise _wrong(where, f"has the type {kind!r:.40}. firstlight takes text and pictures, not video, audio or files")
     if not isinstance(text := part.get(TEXT_KEYS[kind]), str):
         raise _wrong(where, f"needs a string as its {TEXT_KEYS[kind]}")
-    return text
+    return {"type": "text", "text": text}
 
 
-def _content(content: Any, where: str) -> str:
+def _content(content: Any, where: str) -> str | list[Message]:
+    """It stays a list only where it holds a picture."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
         raise _wrong(where, "must be a string or a list of parts")
-    return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
+    parts = [_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
+    return parts if any("image" in part for part in parts) else "\n".join(part["text"] for part in parts)
 
 
 def _tool_call(call: Any, where: str) -> Message:
@@ -66,3 +79,18 @@ def normalize(messages: Any) -> list[Message]:
     if not isinstance(messages, (list, tuple)) or not messages:
         raise _wrong("messages", "must be a list with at least one message")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def picture_sources(messages: list[Message]) -> list[object]:
+    lists = (message["content"] for message in messages if isinstance(message["content"], list))
+    return [part["image"] for parts in lists for part in parts if "image" in part]
+
+
+def spell_out_pictures(messages: list[Message], marks: str) -> list[Message]:
+    """Put each picture's tokens into the text, for a chat template that has no place for them."""
+    return [
+        message | {"content": "".join(part.get("text", marks) for part in message["content"])}
+        if isinstance(message["content"], list)
+        else message
+        for message in messages
+    ]

@@ -100,7 +100,9 @@ class ChatTemplate:
                 raise RequestError(
                     "continue_final_message needs add_generation_prompt=false.", "continue_final_message"
                 )
-            messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{END_MARK}"}]
+            content = messages[-1]["content"]
+            ending = END_MARK if isinstance(content, str) else [{"type": "text", "text": END_MARK}]
+            messages = [*messages[:-1], messages[-1] | {"content": content + ending}]
         if '"developer"' not in source and "'developer'" not in source:  # OpenAI's newer name for the system role
             messages = [item | {"role": "system"} if item["role"] == "developer" else item for item in messages]
         fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}

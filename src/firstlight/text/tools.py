@@ -106,4 +106,6 @@ def spell_out_calls(message: Message, style: ToolFormat) -> Message:
         for call in message.get("tool_calls", ())
     ]
     lines = [f"{style.opener}{json.dumps(call, ensure_ascii=False)}{style.closer}" for call in calls]
-    return message | {"content": "\n".join(filter(None, [str(message["content"]), *lines]))} if calls else message
+    if isinstance(message["content"], list):
+        return message | {"content": [*message["content"], *lines]}
+    return message | {"content": "\n".join(filter(None, [message["content"], *lines]))}

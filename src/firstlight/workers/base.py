@@ -19,7 +19,7 @@ class Workers(Protocol):
     def collect(self) -> Samples:
         """Wait for the oldest step that has not been collected."""
 
-    def profile(self) -> list[Footprint]:
+    def profile(self, with_pictures: bool) -> list[Footprint]:
         """On GPUs: run the largest step, and report on each rank."""
 
     def settle(self, capacity: Capacity) -> None:

@@ -20,8 +20,8 @@ class LocalWorker:
     def collect(self) -> Samples:
         return self.runner.step(self._batches.pop()).samples
 
-    def profile(self) -> list[Footprint]:
-        return [self.runner.profile()]
+    def profile(self, with_pictures: bool) -> list[Footprint]:
+        return [self.runner.profile(with_pictures)]
 
     def settle(self, capacity: Capacity) -> None:
         self.runner.settle(capacity)

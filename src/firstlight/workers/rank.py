@@ -66,8 +66,8 @@ class Rank:
         result = self._runner.step(batch)
         return result.samples if samples else None
 
-    def profile(self) -> Footprint:
-        return self._runner.profile()
+    def profile(self, with_pictures: bool) -> Footprint:
+        return self._runner.profile(with_pictures)
 
     def settle(self, capacity: Capacity) -> None:
         self._runner.settle(capacity)

@@ -37,8 +37,8 @@ class Replica:
         samples: Samples = next(filter(None, self._team.results(self._steps.popleft(), self._team.step_seconds)))
         return samples
 
-    def profile(self) -> list[Footprint]:
-        return self._team.results(self._team.call("profile", dict.fromkeys(self._shards, ())))
+    def profile(self, with_pictures: bool) -> list[Footprint]:
+        return self._team.results(self._team.call("profile", dict.fromkeys(self._shards, (with_pictures,))))
 
     def settle(self, capacity: Capacity) -> None:
         self._team.results(self._team.call("settle", dict.fromkeys(self._shards, (capacity,))))

@@ -3,11 +3,22 @@
 from pathlib import Path
 
 from firstlight.checkpoint.files import Json, corrupt, read_json
+from firstlight.checkpoint.formats.awq import Awq
 from firstlight.checkpoint.formats.base import Format, unsupported
+from firstlight.checkpoint.formats.compressed_tensors import CompressedTensors
 from firstlight.checkpoint.formats.fp8 import Fp8
+from firstlight.checkpoint.formats.gptq import Gptq
+from firstlight.checkpoint.formats.modelopt import ModelOpt
 from firstlight.errors import Cause, StartError
 
-FORMATS: dict[str, type[Format]] = {"fp8": Fp8, "fbgemm_fp8": Fp8}
+FORMATS: dict[str, type[Format]] = {
+    "fp8": Fp8,
+    "fbgemm_fp8": Fp8,
+    "modelopt": ModelOpt,
+    "compressed-tensors": CompressedTensors,
+    "awq": Awq,
+    "gptq": Gptq,
+}
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
@@ -16,21 +27,28 @@ def _stored_settings(folder: Path, config: Json) -> Json | None:
         if settings := config.get(key):
             if not isinstance(settings, dict):
                 raise corrupt(folder / "config.json", f"has a {key} that is not an object")
-            return settings
+            return {"quant_method": "modelopt" if "quant_algo" in settings else None} | settings
     for name, method in SIDE_FILES.items():
         if settings := read_json(folder / name, optional=True):
             return {"quant_method": method} | settings
     return None
 
 
+def _plain_name(method: object) -> str:
+    """vLLM adds the name of a kernel to some."""
+    return str(method).lower().removesuffix("_marlin").replace("compressed_tensors", "compressed-tensors")
+
+
 def find_format(folder: Path, config: Json, asked: str | None) -> Format | None:
     """The checkpoint's format, or None for plain floats. `asked` is the value of --quantization."""
     settings = _stored_settings(folder, config)
-    method = str(settings.get("quant_method")).lower() if settings else None
+    method = _plain_name(settings.get("quant_method")) if settings else None
     if settings and method not in FORMATS:
         raise unsupported(f"{method} quantization")
-    if asked and asked != method:
-        stored = f"is quantized as {method}" if method else "is not quantized"
+    if asked and _plain_name(asked) != (method or "fp8"):
+        stored = (
+            f"is quantized as {method}" if method else "is not quantized, and only fp8 can be applied while loading"
+        )
         message = f"--quantization is {asked}, but the checkpoint {stored}."
         raise StartError(Cause.QUANTIZATION_UNSUPPORTED, message, "drop --quantization: the checkpoint decides")
     return FORMATS[method](settings) if settings and method else None

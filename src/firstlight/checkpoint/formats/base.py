@@ -14,18 +14,25 @@ SKIP_LISTS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude_mod
 
 def unsupported(what: str) -> StartError:
     message = f"This checkpoint uses {what}, which firstlight does not run."
-    return StartError(Cause.QUANTIZATION_UNSUPPORTED, message, "use the model's BF16 or FP8 checkpoint")
+    return StartError(
+        Cause.QUANTIZATION_UNSUPPORTED, message, "use the model's BF16, FP8, AWQ, GPTQ or compressed-tensors checkpoint"
+    )
 
 
 def names_module(pattern: str, module: str) -> bool:
     """Whether an entry of a skip list means this module: by name, part of its path, wildcard or `re:` pattern."""
     if pattern.startswith("re:"):
-        return re.match(pattern[3:], module) is not None
+        try:
+            return re.match(pattern[3:], module) is not None
+        except re.error as error:
+            raise unsupported(f"the broken pattern {pattern!r:.80}") from error
     return f".{pattern}." in f".{module}." or fnmatchcase(module, pattern)
 
 
 class Format(ABC):
     """Built from a quantization_config. It raises `unsupported` for settings that it cannot honour."""
+
+    has_zeros = False  # as far as the config says
 
     def __init__(self, settings: Json) -> None:
         self.settings = settings

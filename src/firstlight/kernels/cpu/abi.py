@@ -18,10 +18,8 @@ LIBRARY_NAME = "libfirstlight_kernels.so"
 # Best first. The library answers for those that it was built with and that this CPU has.
 _OF_MACHINE = {"x86_64": ("avx512bf16", "avx512", "avx2"), "aarch64": ("neon",), "arm64": ("neon",)}
 INSTRUCTION_SETS = (*_OF_MACHINE.get(platform.machine(), ()), "plain")
-FORMATS = {"float": 0, "fp8": 1}
-OP_KINDS = {
-    name: kind for kind, name in enumerate(["embed", "norm", "linear", "rope", "attention", "select", "sample"])
-}
+FORMATS = {"float": 0, "fp8": 1, "int8": 2, "int4": 3}
+OP_KINDS = ("embed", "norm", "linear", "rope", "attention", "select", "sample", "experts", "reorder")
 REINSTALL = "reinstall firstlight with pip's --force-reinstall --no-cache-dir, so that it compiles on this machine"
 
 
@@ -34,7 +32,7 @@ class Buffer(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = (*_each(c_void_p, "codes scales"), *_each(c_int64, "format strips depth group"))
+    _fields_ = (*_each(c_void_p, "codes scales offsets"), *_each(c_int64, "format strips depth group"))
 
 
 class Cache(Structure):
@@ -46,7 +44,7 @@ class Embed(Structure):
 
 
 class Norm(Structure):
-    _fields_ = (*_each(Buffer, "x out"), ("weight", c_void_p), ("eps", c_double))
+    _fields_ = (*_each(Buffer, "x out"), *_each(c_void_p, "weight bias"), ("eps", c_double))
 
 
 class Screen(Structure):
@@ -58,7 +56,7 @@ class Linear(Structure):
         *_each(Buffer, "x out"),
         ("matrix", Matrix),
         ("bias", c_void_p),
-        *_each(c_int64, "gated accumulate"),
+        *_each(c_int64, "activation accumulate"),
         ("screen", Screen),
     )
 
@@ -73,7 +71,7 @@ class Rope(Structure):
 
 
 class Attention(Structure):
-    _fields_ = (*_each(Buffer, "queries out"), ("cache", Cache), ("window", c_int64))
+    _fields_ = (*_each(Buffer, "queries out"), ("cache", Cache), *_each(c_int64, "window causal"))
 
 
 class Select(Structure):
@@ -82,6 +80,18 @@ class Select(Structure):
 
 class Sample(Structure):
     _fields_ = (("logits", Buffer),)
+
+
+class Experts(Structure):
+    _fields_ = (
+        *_each(Buffer, "x logits out"),
+        *_each(c_void_p, "ups downs"),
+        *_each(c_int64, "chosen normalize accumulate"),
+    )
+
+
+class Reorder(Structure):
+    _fields_ = (*_each(Buffer, "x out"), ("order", c_void_p))
 
 
 class Batch(Structure):

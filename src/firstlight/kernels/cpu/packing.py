@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -45,6 +46,13 @@ class Packer:
             self._packed[parts] = self._pack(parts, gated)
         return self._packed[parts]
 
+    def matrices(self, each: Iterable[tuple[Matrix, ...]], gated: bool = False) -> int:
+        """The address of an array of packed matrices."""
+        packed = b"".join(bytes(self._pack(parts, gated)) for parts in each)
+        array = self._arena.zeros((len(packed),), np.uint8)
+        array[:] = np.frombuffer(packed, np.uint8)
+        return int(array.ctypes.data)
+
     def _pack(self, parts: tuple[Matrix, ...], gated: bool) -> abi.Matrix:
         first = parts[0]
         places, strips = _places([part.outputs for part in parts], gated)
@@ -52,25 +60,23 @@ class Packer:
         group = math.gcd(first.group, MAX_GROUP) if first.group > MAX_GROUP else first.group
         group = group if first.groups > 1 else depth
         is_float = first.encoding is Encoding.FLOAT
-        codes = self._arena.zeros((panels, depth, abi.PANEL), np.uint16 if is_float else np.uint8)
-        scales = self._arena.zeros((0 if is_float else panels, -(-depth // group), abi.PANEL), np.float32)
-        packed = abi.Matrix(
-            codes.ctypes.data,
-            None if is_float else scales.ctypes.data,
-            abi.FORMATS[first.encoding.value],
-            strips,
-            depth,
-            group,
-        )
+        codes = self._arena.zeros((panels, first.stored_columns(depth), abi.PANEL), np.uint16 if is_float else np.uint8)
+        grids = [
+            self._arena.zeros((panels, -(-depth // group), abi.PANEL), np.float32)
+            for _ in range(bool(first.group) + first.has_zeros)
+        ]
+        addresses = [*(grid.ctypes.data for grid in grids), None, None][:2]
+        packed = abi.Matrix(codes.ctypes.data, *addresses, abi.FORMATS[first.encoding.value], strips, depth, group)
         for part, place in zip(parts, places, strict=True):
             stored = part.read()
             if stored.scales is not None:
-                groups = np.arange(0, depth, group) // part.group
-                scales[place // abi.PANEL, :, place % abi.PANEL] = stored.scales[:, groups]
+                offsets = [] if stored.zeros is None else [-stored.zeros * stored.scales]
+                for grid, own in zip(grids, [stored.scales, *offsets], strict=True):
+                    grid[place // abi.PANEL, :, place % abi.PANEL] = own[:, np.arange(0, depth, group) // part.group]
             values = to_bfloat16(stored.values) if is_float else stored.values
             if values.strides[1] != values.itemsize:
                 values = np.ascontiguousarray(values)
-            source = (values.ctypes.data, values.strides[0], *values.shape)
+            source = (values.ctypes.data, values.strides[0], part.outputs, part.inputs)
             abi.library().fl_pack(self._pool, ctypes.byref(packed), *source, int(place[0]), 2 if gated else 1)
             self._advance(part.size(2))
         return packed

@@ -59,7 +59,7 @@ class Tape:
         if not (kernel_set := abi.kernel_set(kernel.removeprefix("cpu."))):
             raise StartError(Cause.CPU_INSTRUCTION_UNSUPPORTED, f"This CPU cannot run {kernel}.")
         self._arguments.append(self._record(op, packer))
-        return abi.Op(abi.OP_KINDS[op.name], kernel_set, ctypes.addressof(self._arguments[-1]))
+        return abi.Op(abi.OP_KINDS.index(op.name), kernel_set, ctypes.addressof(self._arguments[-1]))
 
     def run(self, batch: Batch) -> Result:
         for name, buffer in self._inputs.items():
@@ -88,9 +88,12 @@ class Tape:
         return Result(out, outputs)
 
     def _act(self, op: ops.Op, batch: Batch) -> None:
-        if not isinstance(op, ops.Collective) or self._links is None:
+        if isinstance(op, ops.Collective) and self._links:
+            self._links.exchange(op, lambda buffer: self._rows(buffer, batch))
+        elif not isinstance(op, ops.Inject):
             raise NotImplementedError(op.name)
-        self._links.exchange(op, lambda buffer: self._rows(buffer, batch))
+        elif (values := batch.input_for(op.source, op.out.selected)) is not None:
+            self._rows(op.out, batch)[:] += values
 
     def _rows(self, buffer: ops.Buffer, batch: Batch) -> Array:
         return self._arrays[buffer][: len(batch.selected if buffer.selected else batch.tokens), : buffer.width]
@@ -120,13 +123,13 @@ class Tape:
 
     @_record.register
     def _norm(self, op: ops.Norm, packer: Packer) -> ctypes.Structure:
-        return abi.Norm(*self._buffers(op.x, op.out), packer.vector(op.weight), op.eps)
+        return abi.Norm(*self._buffers(op.x, op.out), packer.vector(op.weight), packer.vector(op.bias), op.eps)
 
     @_record.register
     def _linear(self, op: ops.Linear, packer: Packer) -> ctypes.Structure:
         weights = packer.matrix(op.matrices, op.gated), packer.vector(*op.biases, gated=op.gated)
         screen = allocate_screen(op, self._arena) if op is self._screened else abi.Screen()
-        return abi.Linear(*self._buffers(op.x, op.out), *weights, op.gated, op.accumulate, screen)
+        return abi.Linear(*self._buffers(op.x, op.out), *weights, op.activation, op.accumulate, screen)
 
     @_record.register
     def _rope(self, op: ops.Rope, packer: Packer) -> ctypes.Structure:
@@ -135,7 +138,7 @@ class Tape:
 
     @_record.register
     def _attention(self, op: ops.Attention, packer: Packer) -> ctypes.Structure:
-        return abi.Attention(*self._buffers(op.queries, op.out), self._cache[op.layer], op.window)
+        return abi.Attention(*self._buffers(op.queries, op.out), self._cache[op.layer], op.window, op.causal)
 
     @_record.register
     def _select(self, op: ops.Select, packer: Packer) -> ctypes.Structure:
@@ -144,3 +147,12 @@ class Tape:
     @_record.register
     def _sample(self, op: ops.Sample, packer: Packer) -> ctypes.Structure:
         return abi.Sample(*self._buffers(op.logits))
+
+    @_record.register
+    def _experts(self, op: ops.Experts, packer: Packer) -> ctypes.Structure:
+        weights = packer.matrices(zip(op.gates, op.ups, strict=True), gated=True), packer.matrices(zip(op.downs))
+        return abi.Experts(*self._buffers(op.x, op.logits, op.out), *weights, op.chosen, op.normalize, op.accumulate)
+
+    @_record.register
+    def _reorder(self, op: ops.Reorder, packer: Packer) -> ctypes.Structure:
+        return abi.Reorder(*self._buffers(op.x, op.out), packer.vector(op.order))

@@ -45,7 +45,8 @@ def attention(op: ops.Attention, state: State) -> Launch:
             at_once = max(1, SCORES_AT_ONCE // (len(members) * heads.queries * longest))
             for offsets in torch.arange(count, device=state.device).split(at_once):
                 rows = step.starts[sequences, None] + offsets
-                distance = (computed + offsets).repeat_interleave(group, 1)[:, None, :, None] - key_positions
+                last = computed + (offsets if op.causal else torch.full_like(offsets, count - 1))
+                distance = last.repeat_interleave(group, 1)[:, None, :, None] - key_positions
                 visible = (distance >= 0) & (distance < (op.window or longest))
                 # The heads that share a key head become extra query rows, so the keys need no repeating.
                 stacked = queries[rows].unflatten(2, (heads.keys, group, heads.dim)).transpose(1, 2).flatten(2, 3)

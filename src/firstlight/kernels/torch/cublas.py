@@ -9,7 +9,7 @@ from firstlight.kernels.torch.state import Kernel, Launch, State, Step
 
 def linear(op: ops.Linear, state: State) -> Launch:
     writes_float32 = state.device.type == "cuda" and "dtype_out" in torch.ops.aten.mm.overloads()  # from PyTorch 2.8
-    if op.gated or op.biases or op.accumulate or state.dtype == torch.float32 or not writes_float32:
+    if op.activation or op.biases or op.accumulate or state.dtype == torch.float32 or not writes_float32:
         return plain.linear(op, state)
     weights = state.matrix(op.matrices).values.t()
 

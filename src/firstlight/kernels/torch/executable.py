@@ -7,7 +7,7 @@ import torch
 from firstlight.hardware import host
 from firstlight.kernels.backend import Advance, Capacity, Footprint, Links, Target
 from firstlight.kernels.batch import Batch, Result, Samples
-from firstlight.kernels.ops import Collective, Op, Program
+from firstlight.kernels.ops import Collective, Inject, Op, Program
 from firstlight.kernels.torch.graphs import Graphs
 from firstlight.kernels.torch.state import Eager, Launch, State, Step, step_indices
 
@@ -18,9 +18,17 @@ def _exchange(op: Collective, state: State, links: Links | None, step: Step) -> 
     links.exchange(op, lambda buffer: state.rows(buffer, step))
 
 
+def _inject(op: Inject, state: State, step: Step) -> None:
+    """No step with such an input is replayed."""
+    if (values := step.batch.input_for(op.source, op.out.selected)) is not None:
+        state.rows(op.out, step).add_(state.upload(values))
+
+
 def _launch(op: Op, state: State, links: Links | None) -> Launch:
     if isinstance(op, Collective):
         return Eager(partial(_exchange, op, state, links))
+    if isinstance(op, Inject):
+        return partial(_inject, op, state)
     launch: Launch = state.kernel(op.slot, op.name)(op, state)
     return launch
 

@@ -28,7 +28,7 @@ class Graphs:
         self._recorded: dict[int, list[Launch]] = {}
 
     def covers(self, batch: Batch) -> bool:
-        return len(batch.tokens) == len(batch.computed) == len(batch.selected) <= self._sizes[-1]
+        return len(batch.tokens) == len(batch.computed) == len(batch.selected) <= self._sizes[-1] and not batch.pictures
 
     def step(self, batch: Batch) -> Step:
         """Pads the batch, and copies its indices into place."""

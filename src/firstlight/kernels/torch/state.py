@@ -1,10 +1,11 @@
 """What the kernels of PyTorch-based back ends work on: buffers, weights, the cache, and one step's indices."""
 
+import dataclasses
 import importlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -29,11 +30,18 @@ def from_numpy(array: Array) -> Tensor:
 
 @dataclass(frozen=True)
 class DeviceMatrix:
-    values: Tensor  # [outputs, inputs]
+    values: Tensor  # [outputs, stored columns]
     scales: Tensor | None  # [outputs, groups]
+    zeros: Tensor | None
     encoding: Encoding
     group: int
     groups: int
+
+    def rows(self, first: int, count: int) -> "DeviceMatrix":
+        values, scales, zeros = (
+            None if item is None else item[first : first + count] for item in (self.values, self.scales, self.zeros)
+        )
+        return dataclasses.replace(self, values=cast(Tensor, values), scales=scales, zeros=zeros)
 
 
 @dataclass
@@ -120,19 +128,22 @@ class State:
         return self._matrices[parts]
 
     def _load(self, parts: tuple[Matrix, ...]) -> DeviceMatrix:
-        first, outputs = parts[0], [part.outputs for part in parts]
-        is_float = first.encoding is Encoding.FLOAT
-        values = self.empty((sum(outputs), first.inputs), self.dtype if is_float else torch.uint8)
-        scales = self.empty((sum(outputs), first.groups), torch.float32)
-        for part, own_values, own_scales in zip(parts, values.split(outputs), scales.split(outputs), strict=True):
-            if self.device.type == "meta":
-                break
-            codes = part.read()
-            own_values.copy_(from_numpy(codes.values))
-            if codes.scales is not None:
-                own_scales.copy_(from_numpy(codes.scales))
+        first, outputs = parts[0], sum(part.outputs for part in parts)
+        dtype = {Encoding.FLOAT: self.dtype, Encoding.INT8: torch.int8}.get(first.encoding, torch.uint8)
+        grids = (
+            self.empty((outputs, first.groups), torch.float32) if wanted else None
+            for wanted in (first.group, first.has_zeros)
+        )
+        values = self.empty((outputs, first.stored_columns(first.inputs)), dtype)
+        matrix, row = DeviceMatrix(values, next(grids), next(grids), first.encoding, first.group, first.groups), 0
+        for part in () if self.device.type == "meta" else parts:
+            codes, own = part.read(), matrix.rows(row, part.outputs)
+            for to, source in ((own.values, codes.values), (own.scales, codes.scales), (own.zeros, codes.zeros)):
+                if to is not None and source is not None:
+                    to.copy_(from_numpy(source))
             self._advance(part.size(self.target.float_bytes))
-        return DeviceMatrix(values, None if is_float else scales, first.encoding, first.group, first.groups)
+            row += part.outputs
+        return matrix
 
 
 Launch = Callable[[Step], Any]

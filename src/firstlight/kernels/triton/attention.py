@@ -29,10 +29,10 @@ def _cached(places, mask, dtype: tl.constexpr, NATIVE: tl.constexpr):
     return values
 
 
-@triton.jit(do_not_specialize=["splits", "window", "group", "key_heads"])
+@triton.jit(do_not_specialize=["splits", "window", "causal", "group", "key_heads"])
 def attend(
     queries, keys, values, out, partials, tiles, starts, computed, table_starts, tables,
-    scale, splits, window, group, key_heads,
+    scale, splits, window, causal, group, key_heads,
     DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
     NATIVE: tl.constexpr,
 ):  # fmt: skip
@@ -42,16 +42,18 @@ def attend(
     else:
         sequence, first = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
     first_row, known = tl.load(starts + sequence), tl.load(computed + sequence)
-    last = tl.minimum(tl.load(starts + sequence + 1) - first_row, first + ROWS // group)
+    count = tl.load(starts + sequence + 1) - first_row
+    last = tl.minimum(count, first + ROWS // group)
     token, at = first + tl.arange(0, ROWS) // group, tl.arange(0, PADDED)[None, :]
     head = ((first_row + token).to(tl.int64) * key_heads + key_head) * group + tl.arange(0, ROWS) % group
     inside = (token < last)[:, None] & (at < DIM)
     query = tl.load(queries + head[:, None] * DIM + at, inside, 0.0)
 
     begin = tl.maximum(0, known + first + 1 - window)
-    share = tl.cdiv(tl.cdiv(known + last - begin, splits), KEYS) * KEYS
+    seen = known + tl.where(causal != 0, last, count)
+    share = tl.cdiv(tl.cdiv(seen - begin, splits), KEYS) * KEYS
     begin += split * share
-    end, table = tl.minimum(known + last, begin + share), tables + tl.load(table_starts + sequence)
+    end, table = tl.minimum(seen, begin + share), tables + tl.load(table_starts + sequence)
     top, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED], tl.float32)
     for start in range(begin, end, KEYS):
@@ -60,7 +62,7 @@ def attend(
         places, written = (slot[:, None] * key_heads + key_head) * DIM + at, (position < end)[:, None] & (at < DIM)
         key = _cached(keys + places, written, query.dtype, NATIVE)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        distance = (known + token)[:, None] - position[None, :]
+        distance = tl.where(causal != 0, known + token, seen)[:, None] - position[None, :]
         scores = tl.where((distance >= 0) & (distance < window) & (position < end)[None, :], scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
@@ -129,7 +131,7 @@ def attention(op: ops.Attention, state: State) -> Launch:
         tensors = queries, *state.cache[op.layer], out, partials, tiles
         indices = step.starts, step.computed, step.table_starts, step.tables
         shape = sizes | {"ROWS": rows, "KEYS": keys, "BLOCK": ops.BLOCK_TOKENS, "NATIVE": state.target.has_fp8}
-        scalars = scale, splits, window, group, heads.keys
+        scalars = scale, splits, window, int(op.causal), group, heads.keys
         launch(state, attend, (count, heads.keys, splits), *tensors, *indices, *scalars, stages=stages, **shape)
         if partials is not None:
             launch(state, merge_splits, (len(partials),), partials, out, splits, **sizes, SPLITS=MOST_SPLITS)

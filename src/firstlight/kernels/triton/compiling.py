@@ -17,8 +17,15 @@ from firstlight.kernels.ops import Program
 from firstlight.kernels.torch.executable import TorchExecutable
 from firstlight.kernels.triton.launching import Call
 
-TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.uint8: "u8", torch.int32: "i32"}
-OPTIONAL = ("x_scales", "bias", "norms", "partials", "tiles")
+TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int32: "i32",
+}
+OPTIONAL = ("x_scales", "zeros", "bias", "norms", "partials", "tiles")
 ALIGNED = [["tt.divisibility", 16]]
 
 
@@ -36,7 +43,9 @@ class Variant:
     @property
     def title(self) -> str:
         constants = [
-            f"{name.lower()}={value}" for name, value in self.constants if name.isupper() and value is not False
+            f"{name.lower()}={value}"
+            for name, value in self.constants
+            if name.isupper() and value not in (False, None, "none")
         ]
         optional = [f"+{name}" for name, kind in self.types if name in OPTIONAL and kind != "constexpr"]
         return " ".join([self.kernel.__name__, *constants, *optional])

@@ -10,7 +10,7 @@ def linear(op: ops.Linear, state: State) -> Launch:
 
     def run(step: Step) -> None:
         x, out = state.rows(op.x, step), state.rows(op.out, step)
-        product(state, x, None, matrix, bias, out, gated=op.gated, accumulate=op.accumulate)
+        product(state, x, None, matrix, bias, out, op.activation, op.accumulate)
 
     return run
 

@@ -41,7 +41,7 @@ def linear(op: ops.Linear, state: State) -> Launch:
         x, out = state.rows(op.x, step), state.rows(op.out, step)
         codes, scales = state.empty(x.shape, torch.uint8), state.empty((len(x), matrix.groups), torch.float32)
         launch(state, quantize, scales.shape, x, codes, scales, *scalars, warps=max(1, width // 1024), WIDTH=width)
-        product(state, codes, scales, matrix, bias, out, gated=op.gated, accumulate=op.accumulate)
+        product(state, codes, scales, matrix, bias, out, op.activation, op.accumulate)
 
     return run
 

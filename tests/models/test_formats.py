@@ -1,0 +1,116 @@
+"""Each format against its exactly dequantized weights."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from firstlight import LLM, StartError
+from firstlight.checkpoint.config import Config
+from firstlight.checkpoint.files import read_json
+from firstlight.kernels.floats import BFLOAT16, quantize_rows, to_float32
+from firstlight.kernels.ops import Linear
+from firstlight.kernels.weights import Encoding
+from firstlight.models.model import Model, Source
+from support import checkpoints
+from support.accuracy import Judge, random_prompts
+from support.kernels import ALL
+from support.quantizers import write_awq, write_compressed, write_gptq, write_modelopt
+
+FP8 = partial(write_compressed, layout="float-quantized", num_bits=8, type="float")
+INT8 = partial(write_compressed, layout="int-quantized", num_bits=8, type="int")
+PACKED = partial(write_compressed, layout="pack-quantized", type="int", strategy="group", group_size=64)
+FORMATS = {
+    "compressed fp8 tensor": (Encoding.FP8, partial(FP8, strategy="tensor")),
+    "compressed fp8 channel": (Encoding.FP8, partial(FP8, strategy="channel")),
+    "compressed fp8 block": (Encoding.FP8, partial(FP8, strategy="block", block_structure=[64, 64])),
+    "compressed int8": (Encoding.INT8, partial(INT8, strategy="channel")),
+    "compressed int8 asymmetric": (Encoding.INT8, partial(INT8, strategy="channel", symmetric=False)),
+    "compressed w4a16": (Encoding.INT4, partial(PACKED, num_bits=4)),
+    "compressed w4a16 asymmetric": (Encoding.INT4, partial(PACKED, num_bits=4, symmetric=False)),
+    "compressed w8a16": (Encoding.INT8, partial(PACKED, num_bits=8)),
+    "modelopt": (Encoding.FP8, partial(write_modelopt, algorithm="FP8", side_file=True)),
+    "modelopt channel": (Encoding.FP8, partial(write_modelopt, algorithm="FP8_PER_CHANNEL_PER_TOKEN", side_file=False)),
+    "modelopt block": (Encoding.FP8, partial(write_modelopt, algorithm="FP8_PB_WO", side_file=False)),
+    "awq": (Encoding.INT4, write_awq),
+    "gptq": (Encoding.INT4, write_gptq),
+    "gptq asymmetric, one group": (Encoding.INT4, partial(write_gptq, sym=False, group_size=-1)),
+    "gptq v2, desc_act": (Encoding.INT4, partial(write_gptq, sym=False, desc_act=True, checkpoint_format="gptq_v2")),
+    "gptq int8, desc_act": (Encoding.INT8, partial(write_gptq, bits=8, sym=False, desc_act=True)),
+}
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return checkpoints.write_random(tmp_path_factory.mktemp("plain"), "qwen3", intermediate_size=320, head_dim=32)
+
+
+def projections(folder, **options):
+    program = Model(Source(folder, Config(read_json(folder / "config.json")), **options)).program
+    return [matrix for op in program.ops if isinstance(op, Linear) for matrix in op.matrices][:-1]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_stays_quantized_and_gives_its_exact_weights(plain, tmp_path, name):
+    encoding, write = FORMATS[name]
+    folder, exact = write(plain, tmp_path)
+    for ours, expected in zip(projections(folder), projections(exact), strict=True):
+        assert ours.encoding is encoding
+        np.testing.assert_allclose(ours.as_float().dequantize(), expected.dequantize(), rtol=1e-6)
+    judge = Judge(exact)
+    for kernel in (ALL[0], ALL[-1]):
+        print(kernel, judge.check(LLM(folder, kernels=kernel), random_prompts([5, 70]), new_tokens=25))
+
+
+def test_shards_that_start_inside_a_group(plain, tmp_path):
+    folder, exact = write_awq(plain, tmp_path, group=64)
+    Judge(exact).check(LLM(folder, tensor_parallel_size=2, quantization="awq_marlin"), random_prompts([70]))
+
+
+def test_scattered_groups_are_not_split(plain, tmp_path):
+    with pytest.raises(StartError, match="desc_act"):
+        LLM(write_gptq(plain, tmp_path, desc_act=True)[0], tensor_parallel_size=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("size", [0, 1e-4, 0.02, 3000])
+def test_rounding_while_loading_is_pytorchs(dtype, size):
+    weights = (torch.randn(300, 500, generator=torch.manual_seed(0)) * size).to(dtype)
+    stored = weights.view(torch.int16).numpy().view(BFLOAT16) if dtype == torch.bfloat16 else weights.numpy()
+    codes, scales = quantize_rows(stored)
+    scaled = weights.float() / torch.from_numpy(scales)
+    np.testing.assert_array_equal(to_float32(codes), scaled.to(torch.float8_e4m3fn).float())
+    assert size == 0 or 224 <= scaled.abs().amax(1).min() <= scaled.abs().max() <= 448
+
+
+def test_quantization_fp8(plain, tmp_path):
+    tensors = checkpoints.read_tensors(plain)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        codes, scales = quantize_rows(tensors[name].float().numpy())
+        tensors[name] = torch.from_numpy(to_float32(codes) * scales)
+    assert {matrix.encoding for matrix in projections(plain, quantization="fp8")} == {Encoding.FP8}
+    Judge(checkpoints.rewrite(plain, tmp_path / "exact", tensors)).check(
+        LLM(plain, quantization="fp8"), random_prompts()
+    )
+
+
+def compressed(layout, **weights):
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"a": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ({"quant_method": "gptq", "bits": 3}, "3-bit"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        (compressed("nvfp4-pack-quantized", num_bits=4, type="float"), "nvfp4"),
+        (compressed("pack-quantized", num_bits=2), "int2"),
+    ],
+)
+def test_any_other_is_refused_by_name(tiny, settings, name):
+    with pytest.raises(StartError, match=rf"quantization-unsupported.*{name}"):
+        LLM(tiny, hf_overrides={"quantization_config": settings})
