@@ -13,7 +13,7 @@ from launching import NAME, firstlight_command, launched
 
 from firstlight.bench.workloads import Workload, measure
 
-SPLITS = {"one rank": [], "TP 2": ["-tp", "2"], "PP 2": ["-pp", "2"]}
+SPLITS = {"One rank": [], "TP 2": ["-tp", "2"], "PP 2": ["-pp", "2"]}
 DECODE, PREFILL = Workload("decode", 1, 16, 64), Workload("prefill", 1, 512, 1)
 ROUNDS = 3
 

@@ -99,7 +99,7 @@ async def soak(server: Launched, clients: int, seconds: float) -> bool:
     outcomes, memory = Counter[str](), []
     for _ in range(2):
         await wave(server.port, clients, seconds / 2, outcomes)
-        await asyncio.sleep(1)
+        await asyncio.sleep(3)
         memory.append(server.memory_mib())
     page = (await exchange(server.port, "/metrics")).decode()
     metrics = {name: float(value) for name, value in re.findall(r"^vllm:(\w+)\S* (\S+)$", page, re.MULTILINE)}

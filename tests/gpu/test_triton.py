@@ -111,7 +111,11 @@ def test_split_keys_in_decode_and_in_a_mixed_batch(window):
 @settings(max_examples=10)
 @given(random=seeds, width=st.integers(9, 1500), rows=st.integers(1, 5), dtype=dtypes)
 def test_norm_and_silu(random, width, rows, dtype):
-    check(cases.norm_case(random, width, [rows], bias=rows % 2), target(dtype=dtype), {"norm": "triton.norm"})
+    check(
+        cases.norm_case(random, width, [rows], bias=rows % 2),
+        target(dtype=dtype),
+        dict.fromkeys(["norm", "layer_norm"], "triton.norm"),
+    )
     matrices = [cases.random_matrix(random, width, 40, Encoding.FLOAT) for _ in range(2)]
     case = cases.linear_case(random, matrices, [rows], activation=Activation.GATE)
     check(case, target(dtype=dtype), {"linear": "torch.cublas", "silu": "triton.silu"})

@@ -7,6 +7,7 @@ import resource
 from firstlight.config.command_line import parse_command_line
 from firstlight.console import log, start_logging
 from firstlight.server.address import is_exposed, listen, listen_on_path, url_of
+from firstlight.server.heap import share_arenas
 from firstlight.server.preflight import check_extras, tls_context
 
 OPEN_FILES = 65536
@@ -24,6 +25,7 @@ def run(arguments: list[str]) -> int:
     check_extras(settings)
     secure = tls_context(settings) is not None
     _allow_many_connections()
+    share_arenas()
     with listen_on_path(settings.uds) if settings.uds else listen(settings.host, settings.port) as listener:
         from firstlight.engine.start import start
         from firstlight.server.serve import serve

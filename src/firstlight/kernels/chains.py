@@ -7,12 +7,13 @@ from firstlight.kernels.cpu import abi
 from firstlight.kernels.ops import Linear, Program
 
 PRODUCTS = [f"{name}{suffix}" for name in ("linear", "experts") for suffix in ("", "_fp8", "_int8", "_int4")]
-SLOTS = ("embed", "norm", *PRODUCTS, "reorder", "rope", "attention", "attention_full", "select", "sample")
+SLOTS = ("embed", "norm", "layer_norm", *PRODUCTS, "reorder", "rope", "attention", "attention_full", "select", "sample")
 SILU = "silu"  # a slot of the PyTorch back ends alone, where a vendor's product cannot apply the gate itself
 NATIVE = tuple(f"cpu.{name}" for name in abi.INSTRUCTION_SETS)
 LAST_RESORT = "torch.plain"
 ON_GPU = {
     "norm": ("triton.norm",),
+    "layer_norm": ("triton.norm",),
     "linear": ("torch.cublas", "triton.linear"),
     "linear_fp8": ("torch.scaled_mm", "triton.w8a8", "triton.w8a16"),
     "linear_int8": ("triton.linear",),

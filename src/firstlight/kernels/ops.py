@@ -69,6 +69,10 @@ class Norm(Op):
     out: Buffer
     bias: Vector | None = None
 
+    @property
+    def slot(self) -> str:
+        return self.name if self.bias is None else "layer_norm"
+
 
 class Activation(IntEnum):
     NONE = 0

@@ -29,6 +29,7 @@ def _product_cases(random: np.random.Generator, slot: str, target: Target) -> It
     if name == "experts":
         yield cases.experts_case(random, matrix, (144, 48, 4, 2), ROWS)
         return
+    yield cases.linear_case(random, [matrix(80, 320, False)], ROWS)
     yield cases.linear_case(random, [matrix(80, 320), matrix(80, 320)], ROWS, bias=True, accumulate=True)
     yield cases.linear_case(random, [matrix(80, 320, False), matrix(80, 320, False)], ROWS, activation=Activation.GATE)
     if encoding is Encoding.FLOAT:
@@ -43,8 +44,8 @@ def probe_cases(slot: str, target: Target) -> Iterator[cases.Case]:
     match slot:
         case "embed":
             yield cases.embed_case(random, 100, 72, ROWS)
-        case "norm":
-            yield from (cases.norm_case(random, 200, ROWS, bias) for bias in (False, True))
+        case "norm" | "layer_norm":
+            yield cases.norm_case(random, 200, ROWS, bias=slot == "layer_norm")
         case "select":
             yield from (cases.select_case(random, 72, ROWS, span=span) for span in (1, 4))
         case "reorder":

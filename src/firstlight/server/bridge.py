@@ -12,8 +12,10 @@ from firstlight.engine.request import Delta, Request
 from firstlight.engine.routing import Router
 from firstlight.engine.stats import Timeline
 from firstlight.errors import EngineError, RequestError
+from firstlight.server.heap import return_free_memory
 
 STOP_SECONDS = 2
+QUIET_SECONDS = 1  # with no request, after which freed memory goes back to the system
 
 
 class Answers:
@@ -66,6 +68,7 @@ class Bridge:
         self._sequences = self._tokens = self._picture_bytes = 0
         self._refusal: Exception | None = None
         self._router = Router(len(engines))
+        self._tidying: asyncio.TimerHandle | None = None
 
         def publish(deltas: list[Delta]) -> None:
             loop.call_soon_threadsafe(self._deliver, deltas)
@@ -89,6 +92,8 @@ class Bridge:
             raise RequestError("The queue is full of pictures. Try again shortly.", status=429)
         self._admit(sequences, tokens)
         self._picture_bytes += picture_bytes
+        if self._tidying:
+            self._tidying.cancel()
         for request in requests:
             self._open[request] = answers
             self._loops[self._router.assign(request)].add(request)
@@ -102,6 +107,8 @@ class Bridge:
                 replica = self._router.release(request)
                 if answers.unfinished:
                     self._loops[replica].abort(request)
+            if not self._open:
+                self._tidying = asyncio.get_running_loop().call_later(QUIET_SECONDS, return_free_memory)
 
     def end_all(self, error: Exception) -> None:
         """Answer every open request, and every later one, with this error."""

@@ -11,6 +11,7 @@ import tokenizers
 from firstlight.checkpoint.files import Json, corrupt, read_json, read_text
 from firstlight.errors import Cause, RequestError, StartError
 
+CACHED_WORDS = 256
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -44,6 +45,8 @@ class Tokenizer:
             raise corrupt(path, f"is not a valid tokenizer: {error}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
+        # Each thread keeps its own cache of words, which at the library's 10,000 grows to 5 MB a thread.
+        getattr(self.backend.model, "_resize_cache", lambda _: None)(CACHED_WORDS)
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
         self.special_tokens = _special_tokens(
             read_json(folder / "special_tokens_map.json", optional=True), self.settings

@@ -1,5 +1,6 @@
 """One rank, in a process of its own. Its methods are what the engine's process may call."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +45,10 @@ class Rank:
         os.environ.update(target.variables)
         if target.cpus:
             os.sched_setaffinity(0, target.cpus)
+        if target.device == "cpu":
+            # Gloo's thread would otherwise preempt the holder of its lock, and then spin on it for a time slice.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         import firstlight.kernels.torch.links  # noqa: F401
 
     def connect(self, meeting: Meeting, address: str, shard: Shard, target: Target) -> None:
