@@ -10,7 +10,7 @@ serve: $(VENV)/installed
 	$(BIN)/firstlight serve $(MODEL) $(FLAGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest --numprocesses auto --dist worksteal $(FLAGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from support import checkpoints
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and OpenMP's idle threads spin
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

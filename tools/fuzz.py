@@ -6,29 +6,32 @@ MODEL is any small checkpoint with a chat template. Only the typed error that a 
 """
 
 import contextlib
+import gc
 import io
 import json
+import random
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import atheris
 
-with atheris.instrument_imports(include=["firstlight"]):
-    from firstlight.checkpoint.tensors import read_header
-    from firstlight.config.resolve import resolve
-    from firstlight.doctor.logs.diagnosis import diagnose
-    from firstlight.doctor.rendering import as_json, as_text
-    from firstlight.engine.start import start
-    from firstlight.errors import RequestError, StartError
-    from firstlight.server.app import POSTS
-    from firstlight.server.parsing import decode
-    from firstlight.server.service import Service
-    from firstlight.text import tools
-    from firstlight.text.reasoning import Reasoning
-    from firstlight.text.reply import Expectation, ReplyParser
+from firstlight.checkpoint.tensors import read_header
+from firstlight.config.resolve import resolve
+from firstlight.doctor.logs.diagnosis import diagnose
+from firstlight.doctor.rendering import as_json, as_text
+from firstlight.engine.start import start
+from firstlight.errors import RequestError, StartError
+from firstlight.server.app import POSTS
+from firstlight.server.parsing import decode
+from firstlight.server.protocol import ChatBody
+from firstlight.server.service import Service
+from firstlight.text import tools
+from firstlight.text.reasoning import Reasoning
+from firstlight.text.reply import Expectation, ReplyParser
 
 Target = Callable[[bytes], None]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "pattern": "b+"}}, "required": ["a"]}
@@ -65,6 +68,34 @@ SEEDS = {
     "log": [LOG.encode(), LOG.encode("utf-16")],
     "header": [json.dumps(HEADER).encode()],
 }
+
+
+FIELDS = [*ChatBody.__struct_fields__, "content", "role", "type", "image_url", "tool_calls", "$ref", "items", "enum"]
+ODD_VALUES = [None, True, -1, 0, 2**31, 2**70, 1e308, 0.5, "", "\0", "auto", "é" * 40, [], {}, [[]], [None], {"": {}}]
+
+
+def _containers(value: Any) -> list[Any]:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return [] if children is None else [value, *(inner for child in children for inner in _containers(child))]
+
+
+def mutate_json(data: bytes, most: int, seed: int) -> bytes:
+    """Mostly changes one value, since a changed byte seldom leaves JSON that parses."""
+    dice, start = random.Random(seed), max(0, data.find(b"{"))
+    try:
+        place = dice.choice(_containers(content := json.loads(data[start:])))
+    except (ValueError, IndexError, RecursionError):
+        place = None
+    if place is None or dice.random() < 0.2:
+        return atheris.Mutate(data, most)
+    donor = dice.choice([item for item in _containers(REQUESTS) if isinstance(item, dict)])
+    key, value = dice.choice(list(donor.items()))
+    value = dice.choice([value, *dice.sample(ODD_VALUES, 2)])
+    if isinstance(place, dict):
+        place[dice.choice([key, dice.choice(FIELDS), *place])] = value
+    else:
+        place[dice.randrange(len(place) + 1) :] = [value]
+    return (data[:start] + json.dumps(content).encode())[:most]
 
 
 def request_target(model: str) -> Target:
@@ -116,7 +147,12 @@ def main() -> None:
     for number, seed in enumerate(SEEDS[name]):
         (corpus / str(number)).write_bytes(seed)
     arguments = [sys.argv[0], str(corpus), f"-artifact_prefix={corpus}/", "-max_total_time=180", "-timeout=20", *flags]
-    atheris.Setup(arguments, targets.get(name) or request_target(model))
+    target = targets.get(name) or request_target(model)
+    for item in gc.get_objects():  # atheris's import hook misses an editable install
+        if isinstance(item, FunctionType) and (item.__module__ or "").startswith("firstlight."):
+            atheris.instrument_func(item)
+    mutator = {"custom_mutator": mutate_json} if name in ("request", "header") else {}
+    atheris.Setup(arguments, target, **mutator)
     atheris.Fuzz()
 
 
