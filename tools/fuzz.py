@@ -52,11 +52,12 @@ HEADER = {"a": {"dtype": "BF16", "shape": [2, 3], "data_offsets": [0, 12]}, "__m
 HEADER |= {"b": {"dtype": "F8_E4M3", "shape": [], "data_offsets": [12, 13]}}
 LOG = """$ vllm serve org/model --api-key k -tp 2 --max-model-len 9k
 (VllmWorker rank=1 pid=7) ERROR 07-30 04:35:39 [core.py:193] Traceback (most recent call last):
-(VllmWorker rank=1 pid=7) ERROR 07-30 04:35:39 [core.py:193]   File "/x/vllm/_custom_ops.py", line 7, in cutlass_scaled_mm
+(VllmWorker rank=1 pid=7) ERROR 07-30 04:35:39 [core.py:193]   File "/vllm/_custom_ops.py", line 7, in cutlass_scaled_mm
 \x1b[1;36mRuntimeError: Error Internal\x1b[0m
 NVIDIA A10 with CUDA capability sm_86 is not compatible with the current PyTorch installation.
-ValueError: To serve at least one request with the models's max seq len (40960), (4.38 GiB KV cache is needed, which is \
-larger than the available KV cache memory (1.2 GiB). Based on the available memory, the estimated maximum model length is 112.
+ValueError: To serve at least one request with the models's max seq len (40960), (4.38 GiB KV cache is needed, \
+which is larger than the available KV cache memory (1.2 GiB). Based on the available memory, the estimated \
+maximum model length is 112.
 ImportError: libcudart.so.12: cannot open shared object file: No such file or directory
 """
 SEEDS = {
