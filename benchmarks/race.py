@@ -1,6 +1,6 @@
 """Races firstlight against other servers, taking turns, so that a machine's drift falls on all alike.
 
-    python benchmarks/race.py --ours BF16=MODEL FP8=MODEL-FP8 --peers 'llama.cpp=llama-server -m MODEL.gguf -a m --port {port}'
+    python benchmarks/race.py --ours BF16=MODEL --peers 'llama.cpp=llama-server -m MODEL.gguf -a m --port {port}'
 
 A peer's command must serve a model named m on 127.0.0.1:{port}. Figures are medians over the rounds.
 """
@@ -40,7 +40,10 @@ def markdown(figures: Figures) -> str:
 def chart(figures: Figures) -> str:
     """An SVG with a panel of bars for each workload."""
     left, panel, line = 130, 230, 24
-    marks = [f'<text x="{left - 8}" y="{52 + row * line}" text-anchor="end">{name}</text>' for row, name in enumerate(figures)]
+    marks = [
+        f'<text x="{left - 8}" y="{52 + row * line}" text-anchor="end">{name}</text>'
+        for row, name in enumerate(figures)
+    ]
     for column, workload in enumerate(USUAL):
         x, best = left + column * panel, max(own[workload.name] for own in figures.values())
         marks.append(f'<text x="{x}" y="24" font-weight="bold">{COLUMNS[workload.name]}, tokens/s</text>')

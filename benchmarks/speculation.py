@@ -23,7 +23,8 @@ CODE = '''def summarize(orders):
 NOTICE = (
     "The libary will be closed on Monday for repairs to the heating system. Books that are due on that day may be "
     "returned on Tuesday without a fine. The reading room on the second floor stays closed until the end of the month, "
-    "and the evening lectures move to the town hall. We are sorry for the inconvenence, and thank you for your patience."
+    "and the evening lectures move to the town hall. We are sorry for the inconvenence, and thank you for your "
+    "patience."
 )
 TASKS = {
     "edit code": f"Rename the function to customer_totals, and change nothing else.\n\n```python\n{CODE}```",

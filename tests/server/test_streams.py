@@ -9,7 +9,8 @@ from support.chats import ARGUMENTS, CHAT, CLOCK, COMPLETE, HELLO, WEATHER, answ
 from support.scripted import scripted
 
 FRAGMENTS = [
-    *["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool", "<", "\n", " ", "{", "}", '"', "\\", "龘🙂", "a b"],
+    *["<think>", "</think>", "<tool_call>", "</tool_call>"],
+    *["<tool", "<", "\n", " ", "{", "}", '"', "\\", "龘🙂", "a b"],
     *[hermes(), hermes("clock", "{}"), hermes()[:30], hermes(arguments='"{}"'), '{"name": "weather"'],
 ]
 

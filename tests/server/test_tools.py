@@ -11,7 +11,9 @@ from support.scripted import scripted
 CALL = ("weather", ARGUMENTS)
 NAMED = {"type": "function", "function": {"name": "weather"}}
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
-LLAMA_TEMPLATE = '{% if tools %}Answer as {"name": f, "parameters": p}: {{ tools | tojson }}{% endif %}' + PLAIN_TEMPLATE
+LLAMA_TEMPLATE = (
+    '{% if tools %}Answer as {"name": f, "parameters": p}: {{ tools | tojson }}{% endif %}' + PLAIN_TEMPLATE
+)
 
 
 def test_parallel_calls_after_reasoning_and_text(actor):
@@ -28,10 +30,13 @@ def test_a_call_cut_in_two_anywhere(actor):
         assert answer(actor, tools=[WEATHER])["calls"] == [CALL]
 
 
-@pytest.mark.parametrize("choice", ["auto", "required", NAMED])
-def test_a_call_cut_short_ends_with_length(actor, choice):
-    actor.say({"auto": hermes(), "required": f'[{{"name": "weather", "arguments": {ARGUMENTS}}}]'}.get(str(choice), "{"))
-    assert answer(actor, tools=[WEATHER], tool_choice=choice, max_tokens=9 if choice is NAMED else 45)["finish"] == "length"
+@pytest.mark.parametrize(
+    ("choice", "script", "cut"),
+    [("auto", hermes(), 45), ("required", f'[{{"name": "weather", "arguments": {ARGUMENTS}}}]', 45), (NAMED, "{", 9)],
+)
+def test_a_call_cut_short_ends_with_length(actor, choice, script, cut):
+    actor.say(script)
+    assert answer(actor, tools=[WEATHER], tool_choice=choice, max_tokens=cut)["finish"] == "length"
 
 
 @pytest.mark.parametrize("template", [None, PLAIN_TEMPLATE])

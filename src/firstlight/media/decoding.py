@@ -4,7 +4,6 @@ import hashlib
 import io
 import math
 import threading
-import warnings
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -34,9 +33,7 @@ def fitted_size(height: int, width: int, vision: Vision) -> tuple[int, int]:
 
 def _opened(source: object) -> Image.Image:
     if isinstance(source, bytes):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # the size is checked next
-            return Image.open(io.BytesIO(source), formats=FORMATS)
+        return Image.open(io.BytesIO(source), formats=FORMATS)
     if isinstance(source, np.ndarray) and source.dtype == np.uint8:
         return Image.fromarray(source)
     if isinstance(source, Image.Image):
