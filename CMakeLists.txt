@@ -3,6 +3,7 @@ project(firstlight LANGUAGES NONE)
 
 option(FIRSTLIGHT_STRICT "Treat warnings as errors, and a missing compiler too" OFF)
 option(FIRSTLIGHT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(FIRSTLIGHT_UNCHECKED "" CACHE STRING "Instruction sets to build quickly, without the sanitizers")
 
 # Without a compiler the package still installs: the doctor works, and `serve` says what is missing.
 include(CheckLanguage)
@@ -26,6 +27,9 @@ target_compile_options(firstlight_kernels PRIVATE -Wall -Wextra -Wshadow -ffp-co
 
 # Only these files get wider instructions, and csrc/tape.cpp checks the CPU before any of them runs.
 function(add_instruction_set name)
+  if(FIRSTLIGHT_SANITIZE AND name IN_LIST FIRSTLIGHT_UNCHECKED)
+    list(APPEND ARGN -O0 -fno-sanitize=all)
+  endif()
   target_sources(firstlight_kernels PRIVATE csrc/${name}/kernels.cpp)
   set_source_files_properties(csrc/${name}/kernels.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
@@ -44,7 +48,7 @@ if(FIRSTLIGHT_STRICT)
   target_compile_options(firstlight_kernels PRIVATE -Werror)
 endif()
 if(FIRSTLIGHT_SANITIZE)
-  target_compile_options(firstlight_kernels PRIVATE -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(firstlight_kernels PRIVATE -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_link_options(firstlight_kernels PRIVATE -fsanitize=address,undefined)
 endif()
 

@@ -35,8 +35,8 @@ REHEARSAL = "--rehearse" in sys.argv
 DEVICE = "cpu" if REHEARSAL else "cuda"
 SETTINGS = {"device": DEVICE, "max_model_len": 2048, "kv_cache_memory_bytes": "1G", "max_num_seqs": 16}
 SETTINGS |= {"kernels": "torch"} if REHEARSAL else {}
-TOY = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128, "vocab_size": 512}
-NEW_TOKENS = 4 if REHEARSAL else 128
+TOY = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128, "vocab_size": 512, "head_dim": 8}
+NEW_TOKENS, PROMPT_TOKENS = (4, 40) if REHEARSAL else (128, 1024)
 
 
 def engine(folder: Path, **settings: Any) -> LLM:
@@ -70,7 +70,7 @@ def accuracy(scratch: Path) -> bool:
         ("FP8 as chosen, with an FP8 cache", block, exact, {"kv_cache_dtype": "fp8"}, math.inf),
     ):
         ratios = Judge(reference).check(
-            engine(folder, log_level="error", **settings), random_prompts(), NEW_TOKENS, bound
+            engine(folder, log_level="error", **settings), random_prompts([5, PROMPT_TOKENS]), NEW_TOKENS, bound
         )
         print(f"{name}: error over that of transformers' BF16: {ratios}")
     return True
@@ -107,7 +107,7 @@ def our_speed(folder: Path, bandwidth: float) -> tuple[float, float]:
 
     program = llm._engines[0].workers.runner.executable._program
     read = sum(matrix.size(2) for op in program.ops if isinstance(op, Linear) for matrix in op.matrices)
-    speed, prefill = decode_speed(generate), 1024 / seconds(lambda: generate(1, length=1024))
+    speed, prefill = decode_speed(generate), PROMPT_TOKENS / seconds(lambda: generate(1, length=PROMPT_TOKENS))
     many = 16 * decode_speed(lambda count: generate(count, prompts=16))
     share = speed * read / bandwidth
     print(f"{folder.name}: decode {speed:.1f} ({share:.0%} of bandwidth), prefill {prefill:.0f}, 16 users {many:.0f}")

@@ -4,7 +4,11 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__  // checked code, unrolled, takes minutes to compile
+#define UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 using Floats = float __attribute__((vector_size(LANES * 4)));
 using Words = uint32_t __attribute__((vector_size(LANES * 4)));

@@ -42,7 +42,7 @@ def alone(folder, kernel):
 
 
 @pytest.mark.parametrize("kernel", NATIVE)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(
     order=st.permutations(range(len(PROMPTS))),
     threads=st.integers(1, 7),

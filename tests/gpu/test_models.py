@@ -44,6 +44,11 @@ def test_every_kernel_compiles_within_shared_memory(architecture):
     assert ("quantize" in result.stdout) == (int(architecture[3:]) >= 89)
 
 
+def test_experts_and_integer_weights_compile():
+    result = run("selftest", "--compile-for", "sm_90", "--quantization", "awq")
+    assert (result.returncode, "experts=128 encoding=int4" in result.stdout) == (0, True), result.stdout + result.stderr
+
+
 def test_an_architecture_that_the_compiler_lacks_fails():
     result = run("selftest", "--compile-for", "sm_199")
     assert result.returncode != 0

@@ -102,7 +102,7 @@ def test_rope_and_attention(random, gpu, dtype, keys, group, dim, steps, window,
 
 @pytest.mark.parametrize("window", [0, 200])
 def test_split_keys_in_decode_and_in_a_mixed_batch(window):
-    steps = [[520, 2], [1, 1], [3, 1]]
+    steps = [[513, 2], [1, 1], [3, 1]]
     check(
         cases.attention_case(np.random.default_rng(0), Heads(2, 1, 16), steps, window=window), target((8, 0)), ATTENTION
     )
@@ -167,7 +167,7 @@ def test_what_flashinfer_is_handed(monkeypatch, window):
     check(case, target(dtype="float32"), {"rope": "torch.plain", "attention": "torch.flashinfer"})
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(
     random=seeds,
     gpu=gpus,

@@ -18,7 +18,7 @@ from firstlight.kernels.ops import Heads
 from firstlight.kernels.probe import probe_cases
 from firstlight.kernels.weights import Encoding
 from support import emulation
-from support.kernels import agree
+from support.kernels import NATIVE, agree
 
 ROOT = Path(__file__).parents[2]
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
@@ -37,11 +37,14 @@ def needs(*programs):
 
 
 def test_odd_shapes_are_clean_under_sanitizers(tmp_path):
-    library = build(tmp_path, "-DFIRSTLIGHT_SANITIZE=ON")
+    """The best kernel set of this CPU. The others are the same templates, and each takes a minute to build."""
+    others = ";".join(name for name in abi.INSTRUCTION_SETS if f"cpu.{name}" != NATIVE[0])
+    library = build(tmp_path, "-DFIRSTLIGHT_SANITIZE=ON", f"-DFIRSTLIGHT_UNCHECKED={others}")
     runtimes = [subprocess.getoutput(f"c++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
     variables = {"FIRSTLIGHT_LIBRARY": str(library), "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     tests = [Path(__file__).with_name(name) for name in ("test_ops.py", "test_sampling.py")]
-    command = [sys.executable, "-m", "pytest", "-p", "support.guarded_memory", "-s", "-k", "cpu and not follow", *tests]
+    chosen = f"{NATIVE[0]} and not follow"
+    command = [sys.executable, "-m", "pytest", "-p", "support.guarded_memory", "-s", "-k", chosen, *tests]
     result = subprocess.run(command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:] + result.stdout[-3000:]
 

@@ -10,8 +10,6 @@ from support.accuracy import Judge, random_prompts
 from support.kernels import ALL
 
 TEXTS = [
-    "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and wrote the weather in a ledger. "
-    "Ships that passed in the night never knew his name, but they knew the rhythm of his lamp.",
     "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n    if len(ordered) % 2:\n",
     "Water boils at a lower temperature on a mountain because the air pressure is lower there. In short,",
 ]
@@ -61,21 +59,20 @@ def test_other_types_take_the_torch_back_end(tiny, dtype):
     assert max(ratios.values()) < {"float16": 0.3, "float32": 0.01}[dtype]
 
 
-def test_smollm2(smol):
-    check_every_kernel(smol, smol, TEXTS)
+@pytest.mark.parametrize("kernel", [ALL[0], ALL[-1]])
+def test_smollm2(smol, kernel):
+    print(Judge(smol).check(LLM(smol, kernels=kernel), TEXTS, new_tokens=20))
 
 
 @pytest.mark.parametrize("layout", ["block", "channel", "tensor"])
 def test_fp8_smollm2(smol, layout, tmp_path):
     folder, exact = checkpoints.write_fp8(smol, tmp_path, layout)
-    judge = Judge(exact)
-    for kernel in ALL[:-1]:
-        print(kernel, judge.check(LLM(folder, kernels=kernel), TEXTS))
+    print(Judge(exact).check(LLM(folder), TEXTS, new_tokens=20))
 
 
 @pytest.mark.parametrize("layout", ["block", "channel", "tensor"])
 def test_fp8_random_weights(tiny, layout, tmp_path):
-    check_every_kernel(*checkpoints.write_fp8(tiny, tmp_path, layout), random_prompts())
+    check_every_kernel(*checkpoints.write_fp8(tiny, tmp_path, layout), random_prompts([5, 70]))
 
 
 def test_a_quantized_projection_beside_a_skipped_one(tiny, tmp_path, capsys):

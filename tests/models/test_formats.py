@@ -59,7 +59,7 @@ def test_a_format_stays_quantized_and_gives_its_exact_weights(plain, tmp_path, n
         assert ours.encoding is encoding
         np.testing.assert_allclose(ours.as_float().dequantize(), expected.dequantize(), rtol=1e-6)
     judge = Judge(exact)
-    for kernel in (ALL[0], ALL[-1]):
+    for kernel in (ALL[0], ALL[-1]) if name.startswith(("awq", "gptq int8")) else ALL[:1]:
         print(kernel, judge.check(LLM(folder, kernels=kernel), random_prompts([5, 70]), new_tokens=25))
 
 

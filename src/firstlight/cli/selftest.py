@@ -23,7 +23,7 @@ def _compile(settings: Settings, architecture: str) -> int:
     limit, backend = shared_memory(capability), "triton" if settings.kernels.startswith("triton") else "gpu"
     if capability < BFLOAT16_GPUS:
         print("This GPU has no bfloat16 arithmetic, so only float16 kernels would be chosen.")
-    for item in compile_for(capability, backend, settings.kv_cache_dtype == "fp8"):
+    for item in compile_for(capability, backend, settings.kv_cache_dtype == "fp8", settings.quantization):
         failure = item.failure or "too much shared memory" * (item.shared_bytes > limit)
         sizes = f"cubin {size_text(item.cubin_bytes):>8}  shared {item.shared_bytes:>7,} of {limit:,} bytes"
         print(f"{'FAILED' if failure else 'ok':6} {item.dtype:9} {sizes}  {item.title}  {failure}".rstrip(), flush=True)

@@ -36,8 +36,8 @@ MODELS: tuple[tuple[str, tuple[int, ...], Json, int], ...] = (
     ("llama", (16384, 53248, 128, 8, 128256), {"quantization_config": {"quant_method": "fbgemm_fp8"}}, 8),  # 405B
     ("qwen3_vl", (4096, 12288, 32, 8, 151936), {"vision_config": TOWER}, 1),  # Qwen3-VL-8B
     ("qwen3", (1024, 3072, 16, 8, 151936), {}, 2),  # Qwen3-0.6B
-    ("qwen3_moe", (2048, 6144, 32, 4, 151936), EXPERTS | {"quantization_config": {"quant_method": "awq"}}, 1),  # 30B
 )
+SPARSE_MODEL = ("qwen3_moe", (2048, 6144, 32, 4, 151936), EXPERTS, 1)  # Qwen3-30B-A3B
 CAPACITY = Capacity(tokens=4096, selected=1024, blocks=1024)
 
 
@@ -56,13 +56,18 @@ def parse_architecture(name: str) -> Capability:
     raise StartError(Cause.BAD_ARGUMENT, f"--compile-for cannot be {name!r}.", "name an architecture, such as sm_120")
 
 
-def _variants(target: Target) -> Iterator["Variant"]:
+def _variants(target: Target, quantization: str | None) -> Iterator["Variant"]:
     from firstlight.kernels.triton.compiling import variants
 
     # Decodes and prefills, each with and without splitting the keys.
     batches = [trial_batch([1]), trial_batch([1] * 1024), trial_batch([4096]), trial_batch([2], cached=4096)]
-    for family, sizes, others, ranks in MODELS:
-        config = Config(dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": 2, "model_type": family} | others)
+    method = (
+        {"quantization_config": {"quant_method": quantization, "bits": 4, "group_size": 128}} if quantization else {}
+    )
+    for family, sizes, others, ranks in [SPARSE_MODEL] if quantization else MODELS:
+        config = Config(
+            dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": 2, "model_type": family} | others | method
+        )
         programs = Model(Source(Path("/nonexistent"), config, has_weights=False)).programs_of(Shard(0, ranks))
         own = dataclasses.replace(target, **weight_traits(programs))
         for program, steps in zip(programs, (batches, batches[2:3]), strict=False):  # a tower only ever prefills
@@ -71,8 +76,8 @@ def _variants(target: Target) -> Iterator["Variant"]:
             own = dataclasses.replace(own, fp8_cache=False)
 
 
-def compile_for(capability: Capability, backend: str, fp8_cache: bool) -> Iterator[Compiled]:
-    """In each 16-bit type that the GPU has."""
+def compile_for(capability: Capability, backend: str, fp8_cache: bool, quantization: str | None) -> Iterator[Compiled]:
+    """In each 16-bit type that the GPU has. With a quantization, for a sparse model in that format."""
     if not (find_spec("torch") and find_spec("triton")):
         message = "--compile-for needs PyTorch and Triton."
         raise StartError(Cause.PACKAGE_VERSION_CONFLICT, message, "pip install 'firstlight[gpu]'")
@@ -88,5 +93,5 @@ def compile_for(capability: Capability, backend: str, fp8_cache: bool) -> Iterat
     with ThreadPoolExecutor(host.usable_cores()) as threads:
         for dtype in ("bfloat16", "float16")[capability < BFLOAT16_GPUS :]:
             target = Target(backend, "cuda", dtype, capability=capability, fp8_cache=fp8_cache)
-            found = list(dict.fromkeys(_variants(target)))
+            found = list(dict.fromkeys(_variants(target, quantization)))
             yield from threads.map(build, found, [dtype] * len(found))

@@ -122,7 +122,7 @@ def attention(op: ops.Attention, state: State) -> Launch:
         tiles = None if decodes else _tiles(state, step, rows // group)
         count = len(step.computed if tiles is None else tiles)
         # A graph replays one grid at every context length, so only a prefill may look at the length.
-        splits = min(MOST_SPLITS if state.target.capability else 2, PROGRAMS_WANTED // (count * heads.keys))
+        splits = min(3 if state.device.type == "cpu" else MOST_SPLITS, PROGRAMS_WANTED // (count * heads.keys))
         splits = max(1, splits if decodes else min(splits, int(step.batch.computed.max()) // 256))
         partials = (
             state.empty((len(out) * heads.queries, splits, heads.dim + 16), torch.float32) if splits > 1 else None
