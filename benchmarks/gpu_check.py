@@ -70,7 +70,10 @@ def accuracy(scratch: Path) -> bool:
         ("FP8 as chosen, with an FP8 cache", block, exact, {"kv_cache_dtype": "fp8"}, math.inf),
     ):
         ratios = Judge(reference).check(
-            engine(folder, log_level="error", **settings), random_prompts([5, PROMPT_TOKENS]), NEW_TOKENS, bound
+            engine(folder, log_level="error", **settings),
+            random_prompts([5, PROMPT_TOKENS]),
+            max(40, NEW_TOKENS),
+            bound,
         )
         print(f"{name}: error over that of transformers' BF16: {ratios}")
     return True

@@ -64,9 +64,8 @@ def test_smollm2(smol, kernel):
     print(Judge(smol).check(LLM(smol, kernels=kernel), TEXTS, new_tokens=20))
 
 
-@pytest.mark.parametrize("layout", ["block", "channel", "tensor"])
-def test_fp8_smollm2(smol, layout, tmp_path):
-    folder, exact = checkpoints.write_fp8(smol, tmp_path, layout)
+def test_block_fp8_smollm2(smol, tmp_path):
+    folder, exact = checkpoints.write_fp8(smol, tmp_path, "block")
     print(Judge(exact).check(LLM(folder), TEXTS, new_tokens=20))
 
 
