@@ -52,4 +52,4 @@ if(FIRSTLIGHT_SANITIZE)
   target_link_options(firstlight_kernels PRIVATE -fsanitize=address,undefined)
 endif()
 
-install(TARGETS firstlight_kernels LIBRARY DESTINATION firstlight/kernels/cpu)
+install(TARGETS firstlight_kernels LIBRARY DESTINATION firstlight/backends/cpu)

@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM
 
 from firstlight import LLM, SamplingParams
 from firstlight.cli import selftest
-from firstlight.kernels.ops import Linear
+from firstlight.ir.ops import Linear
 from support import checkpoints
 from support.accuracy import BOUND, Judge, random_prompts
 

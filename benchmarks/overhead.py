@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from firstlight.config.resolve import resolve
-from firstlight.engine.start import start
 from firstlight.server.address import listen, url_of
 from firstlight.server.serve import serving_in_background
+from firstlight.startup.start import start
 
 BODY = {"prompt": [1000], "max_tokens": 32, "ignore_eos": True, "temperature": 1, "top_p": 0.9, "stream": True}
 

@@ -14,13 +14,13 @@ from array import array
 
 import numpy as np
 
+from firstlight.backends.cpu.limits import LimitMeter
 from firstlight.bench.fractions import op_work, screened
 from firstlight.config.resolve import resolve
-from firstlight.engine.start import Started, start
-from firstlight.kernels import ops
-from firstlight.kernels.cpu.limits import LimitMeter
+from firstlight.ir import ops
 from firstlight.runner.batching import BatchBuilder, Draw
 from firstlight.scheduler.scheduler import blocks_for
+from firstlight.startup.start import Started, start
 
 
 def label(op: ops.Op) -> str:

@@ -16,8 +16,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.tensors import DTYPES
 from firstlight.checkpoint.weights import DeclaredWeights
-from firstlight.kernels.floats import Array, to_bfloat16
-from firstlight.kernels.weights import Matrix, Vector
+from firstlight.ir.floats import Array, to_bfloat16
+from firstlight.ir.weights import Matrix, Vector
 from firstlight.models.builder import Builder
 from firstlight.models.decoder import build_decoder
 from firstlight.models.sharding import Shard

@@ -1,4 +1,4 @@
-// The C interface of the native kernels. src/firstlight/kernels/cpu/abi.py mirrors it field by field.
+// The C interface of the native kernels. src/firstlight/backends/cpu/abi.py mirrors it field by field.
 #pragma once
 #include <stdint.h>
 

@@ -23,15 +23,15 @@ from firstlight.checkpoint.tensors import read_header
 from firstlight.config.resolve import resolve
 from firstlight.doctor.logs.diagnosis import diagnose
 from firstlight.doctor.rendering import as_json, as_text
-from firstlight.engine.start import start
 from firstlight.errors import RequestError, StartError
+from firstlight.frontend.parsers import tools
+from firstlight.frontend.parsers.reasoning import Reasoning
+from firstlight.frontend.parsers.reply import Expectation, ReplyParser
 from firstlight.server.app import POSTS
 from firstlight.server.parsing import decode
 from firstlight.server.protocol import ChatBody
 from firstlight.server.service import Service
-from firstlight.text import tools
-from firstlight.text.reasoning import Reasoning
-from firstlight.text.reply import Expectation, ReplyParser
+from firstlight.startup.start import start
 
 Target = Callable[[bytes], None]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "pattern": "b+"}}, "required": ["a"]}

@@ -2,7 +2,7 @@ import pytest
 
 from firstlight import LLM, SamplingParams, StartError
 from firstlight.config.speculation import Speculation
-from firstlight.engine.drafts import PromptLookup
+from firstlight.runner.proposers.ngram import PromptLookup
 from support.same_bits import fingerprint
 from support.servers import serving
 

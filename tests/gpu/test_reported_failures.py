@@ -18,9 +18,9 @@ pytestmark = pytest.mark.skipif(bool(gpus.nvidia_devices() or libcuda.find_libcu
 
 CPU_AS_GPU = """
 import dataclasses
-from firstlight.engine import gpu_checks
+from firstlight.startup import gpu_checks
 from firstlight.hardware.pytorch import TorchBuild
-from firstlight.kernels import backend
+from firstlight.backends import backend
 gpu_checks.find_torch = lambda *_, **__: TorchBuild("2.9.0", "13.0", None, ("sm_86", "sm_120"), None)
 def on_the_cpu(program, target, *rest, load=backend.load):
     return load(program, dataclasses.replace(target, device="cpu"), *rest)

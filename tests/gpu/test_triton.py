@@ -9,12 +9,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firstlight.kernels import backend, cases
-from firstlight.kernels.backend import Target
-from firstlight.kernels.compare import check
-from firstlight.kernels.floats import FLOAT8, to_float8, to_float32
-from firstlight.kernels.ops import Activation, Heads
-from firstlight.kernels.weights import Codes, Encoding, Matrix
+from firstlight.backends import backend
+from firstlight.backends.backend import Target
+from firstlight.ir.floats import FLOAT8, to_float8, to_float32
+from firstlight.ir.ops import Activation, Heads
+from firstlight.ir.weights import Codes, Encoding, Matrix
+from firstlight.probing import cases
+from firstlight.probing.compare import check
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
 gpus = st.sampled_from([(7, 5), (8, 6), (9, 0)])

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from firstlight.kernels import cases
-from firstlight.kernels.backend import Target
-from firstlight.kernels.chains import SLOTS
-from firstlight.kernels.cpu import abi
-from firstlight.kernels.ops import Heads
-from firstlight.kernels.probe import probe_cases
-from firstlight.kernels.weights import Encoding
+from firstlight.backends.backend import Target
+from firstlight.backends.chains import SLOTS
+from firstlight.backends.cpu import abi
+from firstlight.ir.ops import Heads
+from firstlight.ir.weights import Encoding
+from firstlight.probing import cases
+from firstlight.probing.probe import probe_cases
 from support import emulation
 from support.kernels import NATIVE, agree
 

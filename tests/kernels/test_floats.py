@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from firstlight.kernels import floats
+from firstlight.ir import floats
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firstlight.kernels import cases
-from firstlight.kernels.backend import Target
-from firstlight.kernels.compare import WrongResultError, check
-from firstlight.kernels.floats import FLOAT8
-from firstlight.kernels.ops import Activation, Heads
-from firstlight.kernels.weights import Codes, Encoding, Matrix
+from firstlight.backends.backend import Target
+from firstlight.ir.floats import FLOAT8
+from firstlight.ir.ops import Activation, Heads
+from firstlight.ir.weights import Codes, Encoding, Matrix
+from firstlight.probing import cases
+from firstlight.probing.compare import WrongResultError, check
 from support.kernels import ALL, NATIVE, agree, load
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)

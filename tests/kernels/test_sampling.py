@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firstlight.kernels import cases
-from firstlight.kernels.batch import NO_TOKEN
-from firstlight.kernels.reference import distribution
-from firstlight.kernels.weights import Codes, Matrix
+from firstlight.ir.batch import NO_TOKEN
+from firstlight.ir.reference import distribution
+from firstlight.ir.weights import Codes, Matrix
+from firstlight.probing import cases
 from support.kernels import ALL, NATIVE, agree, load
 
 PLAIN = {"temperature": 1, "top_p": 1, "min_p": 0, "top_k": 0, "logprobs": -1, "target": -1, "mask": -1, "edits": 0}

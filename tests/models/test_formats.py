@@ -9,9 +9,9 @@ import torch
 from firstlight import LLM, StartError
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import read_json
-from firstlight.kernels.floats import BFLOAT16, quantize_rows, to_float32
-from firstlight.kernels.ops import Linear
-from firstlight.kernels.weights import Encoding
+from firstlight.ir.floats import BFLOAT16, quantize_rows, to_float32
+from firstlight.ir.ops import Linear
+from firstlight.ir.weights import Encoding
 from firstlight.models.model import Model, Source
 from support import checkpoints
 from support.accuracy import Judge, random_prompts

@@ -9,7 +9,7 @@ import pytest
 
 from firstlight import LLM, SamplingParams
 from firstlight.hardware import host
-from firstlight.kernels.selection import Verdict, agree
+from firstlight.probing.selection import Verdict, agree
 from support import checkpoints
 from support.accuracy import Judge, check_served, random_prompts
 from support.same_bits import fingerprint

@@ -5,7 +5,7 @@ from collections import deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firstlight.kernels.ops import BLOCK_TOKENS
+from firstlight.ir.ops import BLOCK_TOKENS
 from firstlight.scheduler.scheduler import Limits, Scheduler, blocks_for
 from firstlight.scheduler.sequence import Sequence
 
@@ -28,8 +28,8 @@ class Simulation:
         self.scheduler, self.depth = Scheduler(limits), depth
         self.cache, self.in_flight, self.goals, self.scored = {}, deque(), {}, {}
 
-    def add(self, prompt, new, scores, rank):
-        sequence = Sequence(list(prompt), rank, 0 if scores else len(prompt) - 1)
+    def add(self, prompt, new, scores, order):
+        sequence = Sequence(list(prompt), order, 0 if scores else len(prompt) - 1)
         self.goals[sequence] = continuation(prompt, new)
         self.scored[sequence] = sequence.wanted
         self.scheduler.add(sequence)
@@ -68,7 +68,7 @@ class Simulation:
                     break
         if len(sequence.tokens) > known:
             sequence.settle()
-            sequence.drafts = [1, 2, 0][: min(sequence.rank[1] % 4, LONGEST - len(sequence.tokens))]
+            sequence.drafts = [1, 2, 0][: min(sequence.order[1] % 4, LONGEST - len(sequence.tokens))]
         return None
 
     def step(self):

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from firstlight.config import limits
-from firstlight.media.addresses import is_public
-from firstlight.media.decoding import decode
+from firstlight.frontend.pictures.addresses import is_public
+from firstlight.frontend.pictures.decoding import decode
 from support.chats import CHAT
 from support.pictures import asking, data_url, encoded, noise
 from support.scripted import scripted

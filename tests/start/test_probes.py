@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from firstlight.kernels import selection
-from firstlight.kernels.backend import Target
-from firstlight.kernels.chains import SLOTS
+from firstlight.backends.backend import Target
+from firstlight.backends.chains import SLOTS
+from firstlight.probing import selection
 from support import checkpoints
 from support.injection import faulty_environment
 from support.kernels import NATIVE

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from firstlight.kernels.cpu import abi, tape
-from firstlight.kernels.cpu.memory import Arena
+from firstlight.backends.cpu import abi, tape
+from firstlight.backends.cpu.memory import Arena
 
 ADDRESS, SIZE = 0x2000_0000_00, 1 << 28
 GUEST = r"""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from firstlight.kernels.cpu.memory import Arena
+from firstlight.backends.cpu.memory import Arena
 
 
 def zeros(self, shape, dtype):

@@ -11,7 +11,7 @@ FAULTS = {
 }
 SOURCE = """
 import os, signal, time
-from firstlight.kernels import backend
+from firstlight.backends import backend
 
 load = backend.load
 

@@ -1,7 +1,7 @@
-from firstlight.kernels import backend
-from firstlight.kernels.backend import Target
-from firstlight.kernels.compare import check
-from firstlight.kernels.cpu import abi
+from firstlight.backends import backend
+from firstlight.backends.backend import Target
+from firstlight.backends.cpu import abi
+from firstlight.probing.compare import check
 
 NATIVE = [f"cpu.{name}" for name in abi.INSTRUCTION_SETS if abi.kernel_set(name)]
 ALL = [*NATIVE, "torch.plain"]

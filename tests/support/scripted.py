@@ -10,10 +10,10 @@ import numpy as np
 
 from firstlight.config.resolve import resolve
 from firstlight.engine.generation import Generation
-from firstlight.engine.start import Started, start
-from firstlight.kernels.batch import LOGIT_EDIT
+from firstlight.ir.batch import LOGIT_EDIT
 from firstlight.server.address import listen, url_of
 from firstlight.server.serve import serving_in_background
+from firstlight.startup.start import Started, start
 from support.servers import Server
 
 END = "<|im_end|>"

@@ -1,9 +1,9 @@
 """The least work that a workload needs, against what this machine can do."""
 
+from firstlight.backends.cpu.limits import MachineLimits
+from firstlight.backends.cpu.screen import SCREENED_ROWS, screened_layer
 from firstlight.bench.workloads import Workload
-from firstlight.kernels import ops
-from firstlight.kernels.cpu.limits import MachineLimits
-from firstlight.kernels.cpu.screen import SCREENED_ROWS, screened_layer
+from firstlight.ir import ops
 
 
 def screened(program: ops.Program, kernel: str | None, sequences: int) -> ops.Op | None:

@@ -5,7 +5,7 @@ import re
 from firstlight.checkpoint.tensors import Tensor
 from firstlight.console import listing
 from firstlight.errors import Cause, StartError
-from firstlight.kernels.floats import to_float32
+from firstlight.ir.floats import to_float32
 
 FLOATS = ("BF16", "F16", "F32")
 # Rope tables are recomputed, and scales for activations and the cache go unused where those stay in 16 bits.

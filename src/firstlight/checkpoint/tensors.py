@@ -12,7 +12,7 @@ import numpy as np
 from firstlight.checkpoint.files import check_not_a_stand_in, corrupt, read_json, unreadable
 from firstlight.console import listing
 from firstlight.errors import Cause, StartError
-from firstlight.kernels.floats import BFLOAT16, FLOAT8, FLOAT8_E5M2, POWER_OF_TWO, Array
+from firstlight.ir.floats import BFLOAT16, FLOAT8, FLOAT8_E5M2, POWER_OF_TWO, Array
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000

@@ -6,8 +6,8 @@ import numpy as np
 
 from firstlight.checkpoint.formats.base import Format
 from firstlight.checkpoint.store import FLOATS, TensorStore
-from firstlight.kernels.floats import to_float32
-from firstlight.kernels.weights import Codes, Matrix, Vector
+from firstlight.ir.floats import to_float32
+from firstlight.ir.weights import Codes, Matrix, Vector
 
 
 class Weights(Protocol):

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from firstlight.backends.cpu.limits import LimitMeter
 from firstlight.bench.client import Client, RefusedError
 from firstlight.bench.fractions import fractions
 from firstlight.bench.workloads import USUAL, Workload, measure
@@ -15,15 +16,14 @@ from firstlight.config.command_line import parse_command_line
 from firstlight.config.resolve import parse_value
 from firstlight.config.settings import Settings
 from firstlight.console import table
-from firstlight.engine.source import Finder
-from firstlight.engine.start import start
 from firstlight.errors import Cause, StartError
 from firstlight.hardware import host
-from firstlight.kernels.cpu.limits import LimitMeter
-from firstlight.kernels.ops import Program
+from firstlight.ir.ops import Program
 from firstlight.models.model import Model
 from firstlight.server.address import listen, url_of
 from firstlight.server.serve import serving_in_background
+from firstlight.startup.source import Finder
+from firstlight.startup.start import start
 
 USAGE = "firstlight bench MODEL [flags]\n       firstlight bench URL [--served-model-name NAME] [--api-key KEY]"
 FLAGS = {

@@ -6,8 +6,8 @@ import sys
 
 from firstlight.config.command_line import parse_command_line
 from firstlight.config.sampling import SamplingParams
-from firstlight.engine.start import Started, start
 from firstlight.errors import RequestError
+from firstlight.startup.start import Started, start
 
 GREETING = "Type a message. /system TEXT sets the system prompt, /clear starts again, and Ctrl-D leaves."
 

@@ -6,10 +6,10 @@ import json
 from firstlight.checkpoint.tensors import weight_files
 from firstlight.config.command_line import parse_command_line
 from firstlight.config.settings import Settings
-from firstlight.engine.devices import parse_gpus, rank_count
-from firstlight.engine.plan import draft_plan, select_kernels
-from firstlight.engine.report import plan_json, plan_table
-from firstlight.engine.source import Finder
+from firstlight.startup.devices import parse_gpus, rank_count
+from firstlight.startup.plan import draft_plan, select_kernels
+from firstlight.startup.report import plan_json, plan_table
+from firstlight.startup.source import Finder
 
 FLAGS = {
     "gpus SPEC": "Plan for GPUs that are elsewhere, such as 8xH800. With no parallel size, all are used.",

@@ -2,14 +2,14 @@
 
 import os
 
+from firstlight.backends.chains import SILU, SLOTS
 from firstlight.config.command_line import parse_command_line
 from firstlight.config.settings import Settings
 from firstlight.console import size_text, table
-from firstlight.engine.cross_check import compile_for, parse_architecture
-from firstlight.engine.devices import BFLOAT16_GPUS, choose_devices
 from firstlight.hardware.gpu_catalogue import shared_memory
-from firstlight.kernels import selection
-from firstlight.kernels.chains import SILU, SLOTS
+from firstlight.probing import selection
+from firstlight.startup.cross_check import compile_for, parse_architecture
+from firstlight.startup.devices import BFLOAT16_GPUS, choose_devices
 
 USAGE = "firstlight selftest [--device D] [--kernels K] [--dtype T] [--compile-for ARCH]"
 FLAGS = {

@@ -27,8 +27,8 @@ def run(arguments: list[str]) -> int:
     _allow_many_connections()
     share_arenas()
     with listen_on_path(settings.uds) if settings.uds else listen(settings.host, settings.port) as listener:
-        from firstlight.engine.start import start
         from firstlight.server.serve import serve
+        from firstlight.startup.start import start
 
         started = start(settings, url_of(listener, secure))
         if is_exposed(listener) and not settings.api_key:

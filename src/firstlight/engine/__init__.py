@@ -1,1 +1,1 @@
-"""The start plan, and the loop of schedule, run and update."""
+"""The loop: schedule, run, update."""

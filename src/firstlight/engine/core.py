@@ -6,11 +6,12 @@ import time
 from collections import deque
 
 from firstlight.config.settings import Settings
+from firstlight.engine.delta import Delta
 from firstlight.engine.generation import Generation
-from firstlight.engine.request import Delta, Request
 from firstlight.engine.stats import Stats
-from firstlight.engine.text_kit import TextKit
-from firstlight.kernels.batch import Samples
+from firstlight.frontend.request import Request
+from firstlight.frontend.text_kit import TextKit
+from firstlight.ir.batch import Samples
 from firstlight.runner.batching import BatchBuilder
 from firstlight.scheduler.scheduler import Limits, Scheduler
 from firstlight.scheduler.sequence import Chunk, Sequence

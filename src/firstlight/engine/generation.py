@@ -4,18 +4,19 @@ import hashlib
 
 from firstlight.config.sampling import GREEDY_BELOW
 from firstlight.config.speculation import Speculation
-from firstlight.engine.drafts import PromptLookup
-from firstlight.engine.request import Delta, Request, Scored
+from firstlight.engine.delta import Delta, Scored
 from firstlight.engine.stats import Timeline
-from firstlight.engine.text_kit import TextKit
 from firstlight.errors import EngineError, RequestError
-from firstlight.kernels.batch import NO_TOKEN, Samples
-from firstlight.kernels.floats import Array
+from firstlight.frontend.constraint import Constraint
+from firstlight.frontend.request import Request
+from firstlight.frontend.stream import TextStream
+from firstlight.frontend.text_kit import TextKit
+from firstlight.ir.batch import NO_TOKEN, Samples
+from firstlight.ir.floats import Array
 from firstlight.runner.batching import Draw
 from firstlight.runner.logit_rules import LogitRules
+from firstlight.runner.proposers.ngram import PromptLookup
 from firstlight.scheduler.sequence import Chunk, Sequence
-from firstlight.text.constraint import Constraint
-from firstlight.text.stream import TextStream
 
 OVERCONSTRAINED = "No token is allowed next: the grammar, allowed_token_ids, bad_words and min_tokens rule out all."
 NOT_FINITE = "The model produced numbers that are not finite: its weights are damaged, or float16 overflowed."
@@ -34,9 +35,9 @@ class Generation:
         self.request = request
         self.sequence = Sequence(
             tokens=list(prompt.tokens),
-            rank=(request.priority, arrival),
+            order=(request.priority, arrival),
             wanted=len(prompt.tokens) - 1 if params.prompt_logprobs is None else 0,
-            salts=prompt.salts,
+            extra_keys=prompt.extra_keys,
         )
         self.finish_reason: str | None = None
         self.timeline = Timeline(request.arrived)

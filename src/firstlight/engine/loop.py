@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 
 from firstlight.engine.core import Engine
-from firstlight.engine.request import Delta, Request
+from firstlight.engine.delta import Delta
+from firstlight.frontend.request import Request
 
 
 def _throw(error: Exception) -> None:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from firstlight.engine.request import Request
+from firstlight.frontend.request import Request
 
 PIECE_TOKENS = 32
 REMEMBERED_PIECES = 100_000

@@ -65,7 +65,7 @@ def _not_python(python: str, why: str) -> StartError:
 
 
 def _executable(python: str) -> str:
-    """Links are not followed: a virtual environment's python is a link out of the environment."""
+    """ProcessGroup are not followed: a virtual environment's python is a link out of the environment."""
     given = os.path.expanduser(python)
     for candidate in (given, os.path.join(given, "bin", "python"), os.path.join(given, "bin", "python3")):
         if given and (found := shutil.which(candidate)):

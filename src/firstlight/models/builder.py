@@ -8,9 +8,9 @@ import numpy as np
 from firstlight.checkpoint.formats.base import unsupported
 from firstlight.checkpoint.weights import Weights
 from firstlight.errors import Cause, StartError
-from firstlight.kernels import ops
-from firstlight.kernels.ops import Activation, Buffer
-from firstlight.kernels.weights import Matrix, Vector
+from firstlight.ir import ops
+from firstlight.ir.ops import Activation, Buffer
+from firstlight.ir.weights import Matrix, Vector
 from firstlight.models.sharding import Shard
 from firstlight.models.spec import Mixture
 

@@ -1,7 +1,7 @@
 """The decoder that Llama, Mistral, Qwen2 and the Qwen3 families share."""
 
-from firstlight.kernels import ops
-from firstlight.kernels.ops import Buffer
+from firstlight.ir import ops
+from firstlight.ir.ops import Buffer
 from firstlight.models.builder import Builder, Projection
 from firstlight.models.spec import Spec
 from firstlight.models.vision import feature_name

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from firstlight.backends.backend import Capacity
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.formats import find_format
 from firstlight.checkpoint.store import TensorStore
 from firstlight.checkpoint.tensors import read_headers
 from firstlight.checkpoint.weights import DeclaredWeights, StoredWeights
-from firstlight.kernels.backend import Capacity
-from firstlight.kernels.ops import BLOCK_TOKENS, Inject, Program
-from firstlight.kernels.weights import Matrix
+from firstlight.ir.ops import BLOCK_TOKENS, Inject, Program
+from firstlight.ir.weights import Matrix
 from firstlight.models import vision
 from firstlight.models.builder import Builder
 from firstlight.models.decoder import build_decoder

@@ -7,7 +7,7 @@ import numpy as np
 
 from firstlight.checkpoint.config import Config
 from firstlight.errors import Cause, StartError
-from firstlight.kernels.floats import Array
+from firstlight.ir.floats import Array
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from firstlight.errors import Cause, StartError
-from firstlight.kernels.ops import Heads
-from firstlight.kernels.weights import GROUP_UNIT
+from firstlight.ir.ops import Heads
+from firstlight.ir.weights import GROUP_UNIT
 from firstlight.models.spec import Spec
 
 MOST_SUGGESTED = 64

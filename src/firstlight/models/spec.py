@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from firstlight.checkpoint.config import Config
 from firstlight.errors import Cause, StartError
-from firstlight.kernels.ops import MAX_HEAD_DIM, Heads
+from firstlight.ir.ops import MAX_HEAD_DIM, Heads
 from firstlight.models.rotary import Rotary, interleaved_axes, read_rotary
 from firstlight.models.vision_spec import Vision, read_vision
 

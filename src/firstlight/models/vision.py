@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from firstlight.kernels import ops
-from firstlight.kernels.floats import Array
-from firstlight.kernels.ops import Activation, Buffer
-from firstlight.kernels.weights import Matrix
+from firstlight.ir import ops
+from firstlight.ir.floats import Array
+from firstlight.ir.ops import Activation, Buffer
+from firstlight.ir.weights import Matrix
 from firstlight.models.builder import Builder, Projection
 from firstlight.models.rotary import Rotary
 from firstlight.models.vision_spec import Vision

@@ -8,7 +8,7 @@ from pathlib import Path
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import Json, read_json
 from firstlight.errors import Cause, StartError
-from firstlight.kernels.ops import MAX_HEAD_DIM, Activation, Heads
+from firstlight.ir.ops import MAX_HEAD_DIM, Activation, Heads
 
 ACTIVATIONS = {"gelu_pytorch_tanh": Activation.GELU_TANH, "gelu_new": Activation.GELU_TANH, "gelu": Activation.GELU}
 OVERRIDABLE = ("min_pixels", "max_pixels", "size", "image_mean", "image_std")

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 from firstlight.config.resolve import resolve
 from firstlight.config.sampling import SamplingParams
 from firstlight.console import print_plainly_if_uncaught, progress
-from firstlight.engine.request import Delta, Prompt, Request
+from firstlight.engine.delta import Delta
 from firstlight.engine.routing import Router
-from firstlight.engine.start import start
 from firstlight.errors import RequestError, StartError
+from firstlight.frontend.request import Prompt, Request
 from firstlight.offline.outputs import RequestOutput, request_output
 from firstlight.offline.tokenizer import ScriptTokenizer
+from firstlight.startup.start import start
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from firstlight.engine.request import Delta, Scored
-from firstlight.text.tokenizer import Tokenizer
+from firstlight.engine.delta import Delta, Scored
+from firstlight.frontend.tokenizer import Tokenizer
 
 
 @dataclass

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from firstlight.engine.intake import Intake
-from firstlight.text.messages import normalize
+from firstlight.frontend.intake import Intake
+from firstlight.frontend.messages import normalize
 
 
 class ScriptTokenizer:

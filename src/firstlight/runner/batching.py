@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from firstlight.kernels.batch import NO_EDITS, NO_MASKS, SAMPLE_ROW, Batch, Picture, PicturePart, Sampling
-from firstlight.kernels.floats import Array
-from firstlight.kernels.ops import BLOCK_TOKENS
+from firstlight.ir.batch import NO_EDITS, NO_MASKS, SAMPLE_ROW, Batch, Picture, PicturePart, Sampling
+from firstlight.ir.floats import Array
+from firstlight.ir.ops import BLOCK_TOKENS
 
 
 @dataclass(slots=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from firstlight.config.sampling import SamplingParams
-from firstlight.kernels.batch import LOGIT_EDIT
-from firstlight.kernels.floats import Array
+from firstlight.ir.batch import LOGIT_EDIT
+from firstlight.ir.floats import Array
 
 
 def token_mask(tokens: Iterable[int], vocabulary: int) -> Array:

@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from firstlight.kernels import backend
-from firstlight.kernels.backend import Advance, Target
-from firstlight.kernels.batch import NO_EDITS, NO_MASKS, NO_TOKEN, SAMPLE_ROW, Batch, Sampling
-from firstlight.kernels.floats import Array
-from firstlight.kernels.ops import BLOCK_TOKENS
+from firstlight.backends import backend
+from firstlight.backends.backend import Advance, Target
+from firstlight.ir.batch import NO_EDITS, NO_MASKS, NO_TOKEN, SAMPLE_ROW, Batch, Sampling
+from firstlight.ir.floats import Array
+from firstlight.ir.ops import BLOCK_TOKENS
 from firstlight.models.model import Tower
 from firstlight.models.vision import tower_inputs
 

@@ -3,9 +3,9 @@
 import dataclasses
 import os
 
-from firstlight.kernels import backend
-from firstlight.kernels.backend import Advance, Capacity, Footprint, Links, Resizable, Target
-from firstlight.kernels.batch import Batch, Result
+from firstlight.backends import backend
+from firstlight.backends.backend import Advance, Capacity, Footprint, ProcessGroup, Resizable, Target
+from firstlight.ir.batch import Batch, Result
 from firstlight.models.model import Model
 from firstlight.models.sharding import Shard
 from firstlight.runner import trials
@@ -23,14 +23,14 @@ class Runner:
         kernels: dict[str, str],
         capacity: Capacity,
         advance: Advance,
-        links: Links | None = None,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         self._rotary, self._capacity = model.spec.rotary, capacity
         if target.cpus:
             os.sched_setaffinity(0, target.cpus)
         if target.device != "cpu":
             capacity = dataclasses.replace(capacity, blocks=trials.trial_blocks(capacity))
-        self.executable = backend.load(model.program_of(shard), target, kernels, capacity, advance, links)
+        self.executable = backend.load(model.program_of(shard), target, kernels, capacity, advance, process_group)
         tower = model.tower_of(shard)  # after the decoder, whose footprint then counts it
         self._encoder = PictureEncoder(tower, target, kernels, capacity.context, advance) if tower else None
 

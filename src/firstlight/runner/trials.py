@@ -3,9 +3,9 @@
 from array import array
 from collections.abc import Iterator
 
-from firstlight.kernels.backend import Capacity, graph_sizes
-from firstlight.kernels.batch import Batch
-from firstlight.kernels.ops import BLOCK_TOKENS
+from firstlight.backends.backend import Capacity, graph_sizes
+from firstlight.ir.batch import Batch
+from firstlight.ir.ops import BLOCK_TOKENS
 from firstlight.runner.batching import BatchBuilder, Draw
 
 COSTLIEST_DRAW = Draw(temperature=1, top_p=0.9, logprobs=1)

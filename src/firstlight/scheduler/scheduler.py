@@ -4,11 +4,11 @@ import bisect
 from dataclasses import dataclass
 from operator import attrgetter
 
-from firstlight.kernels.ops import BLOCK_TOKENS
+from firstlight.ir.ops import BLOCK_TOKENS
 from firstlight.scheduler.blocks import BlockPool
 from firstlight.scheduler.sequence import Chunk, Sequence
 
-_RANK = attrgetter("rank")
+_ORDER = attrgetter("order")
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ class Scheduler:
         self.preemptions = self.prefix_queries = self.prefix_hits = 0
 
     def add(self, sequence: Sequence) -> None:
-        bisect.insort(self.waiting, sequence, key=_RANK)
+        bisect.insort(self.waiting, sequence, key=_ORDER)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence, whether it finished or was aborted."""
         queue = self.running if sequence.blocks else self.waiting
-        del queue[bisect.bisect_left(queue, sequence.rank, key=_RANK)]
+        del queue[bisect.bisect_left(queue, sequence.order, key=_ORDER)]
         self._release(sequence)
 
     def schedule(self, most_sequences: int | None = None) -> list[Chunk]:
@@ -65,7 +65,7 @@ class Scheduler:
                 chunks += self._take(sequence, budget)
         while self.waiting and self.preemptions == preemptions and len(chunks) < room and self._admit(budget):
             sequence = self.waiting.pop(0)
-            bisect.insort(self.running, sequence, key=_RANK)
+            bisect.insort(self.running, sequence, key=_ORDER)
             chunks += self._take(sequence, budget)
         return chunks
 

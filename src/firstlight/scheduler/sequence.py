@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
-from firstlight.kernels.ops import BLOCK_TOKENS
+from firstlight.ir.ops import BLOCK_TOKENS
 
 
 @dataclass(eq=False)
@@ -12,9 +12,9 @@ class Sequence:
     """There is no prefill or decode phase: a sequence can run while it has tokens known but not computed."""
 
     tokens: list[int]
-    rank: tuple[int, int]  # priority, then arrival; the lowest goes first and is preempted last
+    order: tuple[int, int]  # priority, then arrival; the lowest goes first and is preempted last
     wanted: int  # the first position whose logits are still wanted
-    salts: dict[int, bytes] = field(default_factory=dict)  # by block: what its cache depends on besides tokens
+    extra_keys: dict[int, bytes] = field(default_factory=dict)  # by block: what its cache depends on besides tokens
     drafts: list[int] = field(default_factory=list)  # guesses at the tokens to come
     computed: int = 0
     cached: int | None = None  # tokens that the prefix cache supplied at first admission
@@ -27,7 +27,7 @@ class Sequence:
         for block in range(len(self._keys), index + 1):
             parent = self._keys[-1] if self._keys else bytes(32)
             tokens = array("i", self.tokens[block * BLOCK_TOKENS : (block + 1) * BLOCK_TOKENS]).tobytes()
-            self._keys.append(hashlib.sha256(parent + tokens + self.salts.get(block, b"")).digest())
+            self._keys.append(hashlib.sha256(parent + tokens + self.extra_keys.get(block, b"")).digest())
         return self._keys[index]
 
     def settle(self) -> None:

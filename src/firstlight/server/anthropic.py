@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from firstlight.engine.request import Delta
+from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
 from firstlight.server.anthropic_request import as_chat
 from firstlight.server.blocks import Block, BlockExchange

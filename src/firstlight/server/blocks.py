@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 
-from firstlight.engine.request import Delta
+from firstlight.engine.delta import Delta
 from firstlight.server.bridge import Answers
 from firstlight.server.chat import ChatCompletion
 from firstlight.server.replies import Events, Json, event

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from firstlight.config import limits
 from firstlight.config.settings import Settings
 from firstlight.engine.core import Engine
+from firstlight.engine.delta import Delta
 from firstlight.engine.loop import EngineLoop
-from firstlight.engine.request import Delta, Request
 from firstlight.engine.routing import Router
 from firstlight.engine.stats import Timeline
 from firstlight.errors import EngineError, RequestError
+from firstlight.frontend.request import Request
 from firstlight.server.heap import return_free_memory
 
 STOP_SECONDS = 2

@@ -3,16 +3,16 @@
 import uuid
 from collections.abc import Iterator
 
-from firstlight.engine.request import Delta
+from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
+from firstlight.frontend.messages import normalize
+from firstlight.frontend.parsers.reply import Piece, ReplyParser
 from firstlight.server.conversation import MARKERS, prepare
 from firstlight.server.openai import OpenAiExchange, floored
 from firstlight.server.parsing import convert
 from firstlight.server.protocol import ChatBody
 from firstlight.server.replies import Json
 from firstlight.server.service import Service
-from firstlight.text.messages import normalize
-from firstlight.text.reply import Piece, ReplyParser
 
 
 class ChatCompletion(OpenAiExchange):

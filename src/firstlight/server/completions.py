@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from firstlight.config import limits
-from firstlight.engine.request import Delta, Scored
+from firstlight.engine.delta import Delta, Scored
 from firstlight.errors import RequestError
 from firstlight.server.openai import OpenAiExchange, floored
 from firstlight.server.parsing import convert

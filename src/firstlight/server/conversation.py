@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from firstlight.config.structure import StructuredOutputsParams
-from firstlight.engine.request import Prompt
 from firstlight.errors import RequestError
+from firstlight.frontend.constraint import Rules
+from firstlight.frontend.grammar import grammar_of
+from firstlight.frontend.messages import normalize
+from firstlight.frontend.parsers import tools
+from firstlight.frontend.parsers.reasoning import CLOSE, OPEN, Reasoning, reasoning_after
+from firstlight.frontend.parsers.reply import Expectation
+from firstlight.frontend.request import Prompt
 from firstlight.server.protocol import ChatBody, NamedChoice
 from firstlight.server.service import Service
-from firstlight.text import tools
-from firstlight.text.constraint import Rules
-from firstlight.text.grammar import grammar_of
-from firstlight.text.messages import normalize
-from firstlight.text.reasoning import CLOSE, OPEN, Reasoning, reasoning_after
-from firstlight.text.reply import Expectation
 
 MARKERS = (OPEN, CLOSE, tools.HERMES.opener, tools.HERMES.closer)
 

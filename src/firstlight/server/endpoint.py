@@ -10,8 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from firstlight.config import limits
 from firstlight.console import log
-from firstlight.engine.request import Request
 from firstlight.errors import RequestError
+from firstlight.frontend.request import Request
 from firstlight.server.bridge import Answers
 from firstlight.server.parsing import decode
 from firstlight.server.replies import Events, Json, error_response, json_response

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from firstlight.engine.core import Engine
-from firstlight.kernels.ops import BLOCK_TOKENS
+from firstlight.ir.ops import BLOCK_TOKENS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 LABELS = ["model_name", "engine"]

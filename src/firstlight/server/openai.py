@@ -7,14 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from firstlight.config.sampling import SamplingParams
-from firstlight.engine.request import Delta, Prompt, Request
+from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
+from firstlight.frontend.constraint import Rules
+from firstlight.frontend.request import Prompt, Request
 from firstlight.offline.outputs import logprob_map
 from firstlight.server.bridge import Answers
 from firstlight.server.protocol import GenerationBody, StreamOptions
 from firstlight.server.replies import DONE, Events, Json, error_body, event
 from firstlight.server.service import Service
-from firstlight.text.constraint import Rules
 from firstlight.version import __version__
 
 LEAST_LOGPROB = -9999.0  # JSON has no minus infinity

@@ -4,12 +4,12 @@ import itertools
 import time
 from collections.abc import Iterator
 
-from firstlight.engine.request import Delta
+from firstlight.engine.delta import Delta
+from firstlight.frontend.parsers.reasoning import CLOSE
 from firstlight.server.blocks import Block, BlockExchange
 from firstlight.server.replies import Json, error_body
 from firstlight.server.responses_request import as_chat
 from firstlight.server.service import Service
-from firstlight.text.reasoning import CLOSE
 
 ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "text", "reasoning", "truncation")
 STREAMS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}

@@ -14,7 +14,6 @@ import uvicorn
 
 from firstlight.config import limits
 from firstlight.console import log
-from firstlight.engine.start import Started
 from firstlight.errors import EngineError, RequestError
 from firstlight.server.address import BACKLOG, url_of
 from firstlight.server.app import build_app
@@ -22,6 +21,7 @@ from firstlight.server.bridge import Bridge
 from firstlight.server.preflight import tls_context
 from firstlight.server.service import Service
 from firstlight.server.status_line import report_statistics
+from firstlight.startup.start import Started
 
 CHECKING_THREADS = limits.FETCHES_AT_ONCE + 8  # so that slow picture sites cannot take them all
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close first

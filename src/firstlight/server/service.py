@@ -9,8 +9,8 @@ from starlette.types import Scope
 
 from firstlight.config import limits
 from firstlight.config.settings import Settings
-from firstlight.engine.intake import Intake
 from firstlight.errors import RequestError
+from firstlight.frontend.intake import Intake
 from firstlight.server.bridge import Answers, Bridge
 
 

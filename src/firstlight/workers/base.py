@@ -4,8 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from firstlight.kernels.backend import Capacity, Footprint
-from firstlight.kernels.batch import Batch, Samples
+from firstlight.backends.backend import Capacity, Footprint
+from firstlight.ir.batch import Batch, Samples
 
 
 class Workers(Protocol):

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from firstlight.kernels.backend import Capacity, Footprint
-from firstlight.kernels.batch import Batch, Samples
+from firstlight.backends.backend import Capacity, Footprint
+from firstlight.ir.batch import Batch, Samples
 from firstlight.runner.runner import Runner
 
 

@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from firstlight.backends.backend import Capacity, Footprint, ProcessGroup, Rendezvous, Target
 from firstlight.errors import FirstlightError, LinkError, explain_unforeseen
-from firstlight.kernels.backend import Capacity, Footprint, Links, Meeting, Target
-from firstlight.kernels.batch import Batch, Samples
+from firstlight.ir.batch import Batch, Samples
 from firstlight.models.model import Model, Source
 from firstlight.models.sharding import Shard
 from firstlight.runner.runner import Runner
@@ -15,7 +15,7 @@ from firstlight.runner.runner import Runner
 
 class Rank:
     def __init__(self) -> None:
-        self._links: Links | None = None
+        self._process_group: ProcessGroup | None = None
         self._loaded = 0
 
     def perform(self, method: str, arguments: tuple[Any, ...]) -> Any:
@@ -34,11 +34,11 @@ class Rank:
     def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
-    def open_meeting(self, host: str | None) -> Meeting:
-        from firstlight.kernels.torch.links import MeetingPlace
+    def open_rendezvous(self, host: str | None) -> Rendezvous:
+        from firstlight.backends.torch.process_group import RendezvousHost
 
-        self._place = MeetingPlace(host)
-        return self._place.meeting
+        self._place = RendezvousHost(host)
+        return self._place.rendezvous
 
     def prepare(self, target: Target) -> None:
         """Import PyTorch, so that a slow disk does not count against the links."""
@@ -49,23 +49,25 @@ class Rank:
             # Gloo's thread would otherwise preempt the holder of its lock, and then spin on it for a time slice.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        import firstlight.kernels.torch.links  # noqa: F401
+        import firstlight.backends.torch.process_group  # noqa: F401
 
-    def connect(self, meeting: Meeting, address: str, shard: Shard, target: Target) -> None:
-        from firstlight.kernels.torch.links import TorchLinks
+    def connect(self, rendezvous: Rendezvous, address: str, shard: Shard, target: Target) -> None:
+        from firstlight.backends.torch.process_group import TorchProcessGroup
 
         rank = shard.stage * shard.tensor_size + shard.tensor_rank
         try:
-            self._links = links = TorchLinks(meeting, address, rank, shard.tensor_size, shard.stages, target.device)
+            self._process_group = process_group = TorchProcessGroup(
+                rendezvous, address, rank, shard.tensor_size, shard.stages, target.device
+            )
         except RuntimeError as error:
             raise LinkError(" ".join(str(error).split())[:300]) from error
-        links.check()
+        process_group.check()
 
     def load(self, source: Source, shard: Shard, target: Target, kernels: dict[str, str], capacity: Capacity) -> None:
         def advance(size: int) -> None:
             self._loaded += size
 
-        self._runner = Runner(Model(source), shard, target, kernels, capacity, advance, self._links)
+        self._runner = Runner(Model(source), shard, target, kernels, capacity, advance, self._process_group)
 
     def step(self, batch: Batch, samples: bool) -> Samples | None:
         result = self._runner.step(batch)

@@ -73,7 +73,7 @@ def test_nothing_is_written_and_the_working_folder_is_not_imported(env, tmp_path
 def test_firstlight_without_its_kernels(env):
     env.add_package("firstlight", "0.1.0")
     assert [found.cause for found in examine(env.python).findings] == [Cause.COMPILER_MISSING]
-    build_library(env.site / "firstlight/kernels/cpu/libfirstlight_kernels.so")
+    build_library(env.site / "firstlight/backends/cpu/libfirstlight_kernels.so")
     assert examine(env.python).findings == ()
 
 

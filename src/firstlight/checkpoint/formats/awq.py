@@ -6,8 +6,8 @@ from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.formats.base import Format, unsupported
 from firstlight.checkpoint.formats.integers import WORDS, centred, checked_group, group_title, unpack
 from firstlight.checkpoint.store import FLOATS, TensorStore
-from firstlight.kernels.floats import Array, to_float32
-from firstlight.kernels.weights import Codes, Encoding, Matrix
+from firstlight.ir.floats import Array, to_float32
+from firstlight.ir.weights import Codes, Encoding, Matrix
 
 NIBBLE_OF_OUTPUT = np.array([0, 4, 1, 5, 2, 6, 3, 7])
 

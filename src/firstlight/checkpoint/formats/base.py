@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.store import TensorStore
 from firstlight.errors import Cause, StartError
-from firstlight.kernels.weights import Encoding, Matrix
+from firstlight.ir.weights import Encoding, Matrix
 
 SKIP_LISTS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules")
 

@@ -10,8 +10,8 @@ from firstlight.checkpoint.formats import integers
 from firstlight.checkpoint.formats.base import Format, names_module, unsupported
 from firstlight.checkpoint.formats.fp8 import checked_block, fp8_matrix
 from firstlight.checkpoint.store import FLOATS, TensorStore
-from firstlight.kernels.floats import Array, to_float32
-from firstlight.kernels.weights import Codes, Encoding, Matrix
+from firstlight.ir.floats import Array, to_float32
+from firstlight.ir.weights import Codes, Encoding, Matrix
 
 LAYOUTS = ("float-quantized", "naive-quantized", "int-quantized", "pack-quantized", "mixed-precision")
 

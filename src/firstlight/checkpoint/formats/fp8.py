@@ -7,8 +7,8 @@ import numpy as np
 from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.formats.base import Format, unsupported
 from firstlight.checkpoint.store import FLOATS, TensorStore
-from firstlight.kernels.floats import to_float32
-from firstlight.kernels.weights import GROUP_UNIT, Codes, Encoding, Matrix
+from firstlight.ir.floats import to_float32
+from firstlight.ir.weights import GROUP_UNIT, Codes, Encoding, Matrix
 
 SCALE_TYPES = (*FLOATS, "F8_E8M0")
 

@@ -4,8 +4,8 @@ from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.formats import integers
 from firstlight.checkpoint.formats.base import Format, unsupported
 from firstlight.checkpoint.store import FLOATS, TensorStore
-from firstlight.kernels.floats import to_float32
-from firstlight.kernels.weights import Codes, Encoding, Matrix
+from firstlight.ir.floats import to_float32
+from firstlight.ir.weights import Codes, Encoding, Matrix
 
 ZERO_SHORTFALL = {"gptq": 1, "gptq_v2": 0}  # the first layout stores each zero point minus one
 

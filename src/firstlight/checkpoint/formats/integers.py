@@ -6,8 +6,8 @@ import numpy as np
 
 from firstlight.checkpoint.formats.base import unsupported
 from firstlight.checkpoint.store import TensorStore
-from firstlight.kernels.floats import Array
-from firstlight.kernels.weights import GROUP_UNIT, Encoding, Matrix
+from firstlight.ir.floats import Array
+from firstlight.ir.weights import GROUP_UNIT, Encoding, Matrix
 
 WORDS = ("I32",)
 ENCODINGS = {4: Encoding.INT4, 8: Encoding.INT8}

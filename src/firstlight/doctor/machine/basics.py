@@ -10,7 +10,7 @@ from firstlight.doctor.machine.survey import Machine
 from firstlight.errors import Cause
 
 _ENOUGH_SHARED_MEMORY = 512 * 2**20
-_NATIVE_LIBRARY = "kernels/cpu/libfirstlight_kernels.so"
+_NATIVE_LIBRARY = "backends/cpu/libfirstlight_kernels.so"
 
 
 def check_interpreter(machine: Machine) -> Remarks:

@@ -1,0 +1,1 @@
+"""The kernels that run a program: native, PyTorch and Triton."""

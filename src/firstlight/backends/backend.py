@@ -1,0 +1,141 @@
+"""What a back end offers, and how to open one."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from firstlight.ir.batch import Batch, Result
+from firstlight.ir.ops import BLOCK_TOKENS, Buffer, Collective, Program
+
+FP8_TENSOR_CORES = (8, 9)
+Advance = Callable[[int], Any]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and in which type a program runs."""
+
+    backend: str = "cpu"  # cpu, torch or triton; or gpu, for the best of the last two
+    device: str = "cpu"
+    dtype: str = "bfloat16"
+    threads: int = 1
+    cpus: tuple[int, ...] = ()  # those to run on; empty for any
+    only: str | None = None  # the one kernel set that --kernels allows
+    capability: tuple[int, int] | None = None  # of the GPU
+    hardware: str = ""  # the GPU and its driver, by name
+    grouped_scales: bool = True  # whether the model's FP8 weights have several scales an output
+    ragged: bool = False  # whether any of their sides is no multiple of 16
+    odd_heads: bool = False  # whether its heads have a size other than 64, 128 or 256
+    fp8_cache: bool = False
+    preferred: str | None = None  # a kernel to move to the front of its chain
+    no_triton: str = ""  # why Triton cannot work on this machine
+    variables: tuple[tuple[str, str], ...] = ()  # the environment that makes it work
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> "Target":
+        fields = json.loads(text)
+        fields["capability"] = fields["capability"] and tuple(fields["capability"])
+        fields["variables"] = tuple(map(tuple, fields["variables"]))
+        return Target(**fields | {"cpus": tuple(fields["cpus"])})
+
+    @property
+    def kind(self) -> "Target":
+        """Without what differs between ranks that run the same kernels alike."""
+        return dataclasses.replace(self, device=self.device.partition(":")[0], threads=1, cpus=())
+
+    @property
+    def has_fp8(self) -> bool:
+        return (self.capability or (0, 0)) >= FP8_TENSOR_CORES
+
+    @property
+    def float_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    def block_bytes(self, program: Program) -> int:
+        """The size of one cache block, over all layers."""
+        if self.backend == "cpu":
+            from firstlight.backends.cpu.cache import block_bytes
+
+            return block_bytes(program)
+        values = sum(2 * heads.keys * heads.dim for heads in program.cache_layers.values())
+        return values * BLOCK_TOKENS * (1 if self.fp8_cache else self.float_bytes)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that one step, and the cache, must hold."""
+
+    tokens: int
+    selected: int
+    blocks: int
+    context: int = 0  # the longest sequence; needed only for graphs
+    graph_rows: int = 0  # decode steps of up to this many sequences replay a graph
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A GPU's memory after a step, in bytes. The cache counts as free."""
+
+    used: int  # by the weights, the buffers and the step
+    free: int
+
+
+def graph_sizes(most: int) -> list[int]:
+    """The numbers of rows to which decode steps are padded."""
+    return [size for size in (1, 2, 4, 8, 16, 32, 48, *range(64, most, 32)) if size < most] + [most] * (most > 0)
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where ranks find each other: a file on one machine, or else a port."""
+
+    path: str = ""
+    host: str = ""
+    port: int = 0
+
+
+class ProcessGroup(Protocol):
+    """A rank's connections to the others."""
+
+    def exchange(self, op: Collective, rows: Callable[[Buffer], Any]) -> None:
+        """`rows` gives a buffer's rows of this step, as an array or a tensor."""
+
+
+class Executable(Protocol):
+    def run(self, batch: Batch) -> Result:
+        """Run one step, which updates the cache. The result stays valid after later steps."""
+
+
+@runtime_checkable
+class Resizable(Executable, Protocol):
+    """An executable whose cache can be sized after a trial step."""
+
+    def footprint(self) -> Footprint: ...
+
+    def resize_cache(self, capacity: Capacity) -> None:
+        """Replace the cache with an empty one."""
+
+
+def load(
+    program: Program,
+    target: Target,
+    kernels: dict[str, str],
+    capacity: Capacity,
+    advance: Advance = lambda _: None,
+    process_group: ProcessGroup | None = None,
+) -> Executable:
+    """Read the program's weights for the kernels chosen for its slots, telling `advance` of the bytes done."""
+    if target.backend == "cpu":
+        from firstlight.backends.cpu.tape import Tape
+
+        return Tape(program, target.threads, kernels, capacity, advance, process_group)
+    os.environ.update(target.variables)
+    from firstlight.backends.torch.executable import TorchExecutable
+
+    return TorchExecutable(program, target, kernels, capacity, advance, process_group)

@@ -1,0 +1,64 @@
+"""Each op's kernels in order of preference, and the reasons for which one declines before it is tried."""
+
+from importlib.util import find_spec
+
+from firstlight.backends.backend import Target
+from firstlight.backends.cpu import abi
+from firstlight.ir.ops import Linear, Program
+
+PRODUCTS = [f"{name}{suffix}" for name in ("linear", "experts") for suffix in ("", "_fp8", "_int8", "_int4")]
+SLOTS = ("embed", "norm", "layer_norm", *PRODUCTS, "reorder", "rope", "attention", "attention_full", "select", "sample")
+SILU = "silu"  # a slot of the PyTorch back ends alone, where a vendor's product cannot apply the gate itself
+NATIVE = tuple(f"cpu.{name}" for name in abi.INSTRUCTION_SETS)
+LAST_RESORT = "torch.plain"
+ON_GPU = {
+    "norm": ("triton.norm",),
+    "layer_norm": ("triton.norm",),
+    "linear": ("torch.cublas", "triton.linear"),
+    "linear_fp8": ("torch.scaled_mm", "triton.w8a8", "triton.w8a16"),
+    "linear_int8": ("triton.linear",),
+    "linear_int4": ("triton.linear",),
+    **{slot: ("triton.experts",) for slot in PRODUCTS if slot.startswith("experts")},
+    "attention_full": ("triton.attention",),
+    "rope": ("triton.rope",),
+    "attention": ("torch.flashinfer", "triton.attention"),
+    SILU: ("triton.silu",),
+}
+MODULES = {"triton.w8a16": "triton.linear"}  # where a kernel's module has another name
+ROUNDS_INPUTS = ("torch.scaled_mm", "triton.w8a8")  # to FP8
+KERNEL_NAMES = tuple(dict.fromkeys((*NATIVE, *(name for names in ON_GPU.values() for name in names), LAST_RESORT)))
+
+
+def slots_of(program: Program, target: Target) -> list[str]:
+    gates = target.backend != "cpu" and any(isinstance(op, Linear) and op.gated for op in program.ops)
+    return program.slots + [SILU] * gates
+
+
+def chain(slot: str, target: Target) -> list[str]:
+    if target.backend == "cpu":
+        return [target.only] if target.only else list(NATIVE)
+    families = ("torch", "triton") if target.backend == "gpu" else (target.backend,)
+    names = [name for name in ON_GPU.get(slot, ()) if name.partition(".")[0] in families]
+    if target.only in (*names, LAST_RESORT):
+        return [target.only]
+    if target.backend == "torch" and target.capability is None:
+        return [LAST_RESORT]
+    if "torch.flashinfer" in names and target.preferred != "torch.flashinfer" and not find_spec("flashinfer"):
+        names.remove("torch.flashinfer")
+    return sorted([*names, LAST_RESORT], key=lambda name: slot != "attention" or name != target.preferred)
+
+
+def declines(kernel: str, target: Target) -> str | None:
+    """Why a kernel cannot apply, where that is known without running it."""
+    if kernel in NATIVE:
+        return None if abi.kernel_set(kernel.removeprefix("cpu.")) else "this CPU lacks the instructions"
+    is_scaled_mm = kernel == "torch.scaled_mm"
+    obstacles = {
+        target.no_triton: target.no_triton and kernel.startswith("triton."),
+        "this device has no FP8 tensor cores": kernel in ROUNDS_INPUTS and not target.has_fp8,
+        "it takes one scale an output, not blocks": is_scaled_mm and target.grouped_scales,
+        "it needs sides that are multiples of 16": is_scaled_mm and target.ragged,
+        "it takes heads of size 64, 128 or 256": kernel == "torch.flashinfer" and target.odd_heads,
+        "it writes only bfloat16": is_scaled_mm and target.dtype != "bfloat16",
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)

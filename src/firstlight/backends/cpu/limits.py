@@ -1,0 +1,47 @@
+"""Measures how fast this machine can read memory and multiply, with one kernel set's instructions."""
+
+import statistics
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from firstlight.backends.cpu import abi
+from firstlight.backends.cpu.memory import Arena
+from firstlight.hardware import host
+
+STREAMED_BYTES = 1 << 30  # well beyond any cache
+SPIN_ROUNDS = 3_000_000
+
+
+@dataclass(frozen=True)
+class MachineLimits:
+    bytes_per_second: float
+    flops_per_second: float
+
+
+def _rate(work: Callable[[], float]) -> float:
+    began = time.perf_counter()
+    return work() / (time.perf_counter() - began)
+
+
+class LimitMeter:
+    """On a shared machine the limits drift by the second, so take readings right beside what they are to judge."""
+
+    def __init__(self, threads: int, kernel: str | None = None) -> None:
+        names = [kernel.removeprefix("cpu.")] if kernel else abi.INSTRUCTION_SETS
+        self._library, self._kernels = abi.library(), next(filter(None, map(abi.kernel_set, names)))
+        self._memory = Arena().zeros((min(STREAMED_BYTES, host.available_memory()[0] // 4),), np.uint8)
+        self._memory[:] = 1
+        self._pool = self._library.fl_pool_create(threads)
+        weakref.finalize(self, self._library.fl_pool_destroy, self._pool)
+
+    def read(self, repeats: int = 1) -> MachineLimits:
+        stream = partial(
+            self._library.fl_stream, self._pool, self._kernels, self._memory.ctypes.data, len(self._memory)
+        )
+        spin = partial(self._library.fl_spin, self._pool, self._kernels, SPIN_ROUNDS)
+        return MachineLimits(*(statistics.median(_rate(work) for _ in range(repeats)) for work in (stream, spin)))

@@ -1,0 +1,45 @@
+"""Zeroed memory in huge pages, which the system provides only as it is touched."""
+
+import contextlib
+import math
+import mmap
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from firstlight.ir.floats import Array
+
+HUGE_PAGE = 2 << 20
+REGION = 64 << 20
+CACHE_LINE = 64
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def _map(size: int) -> Array:
+    try:
+        region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"the system refused {size:,} bytes") from error
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        region.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(region, np.uint8)
+    return memory[-memory.ctypes.data % HUGE_PAGE :][:size]
+
+
+class Arena:
+    """Hands out arrays that live as long as it does. Small ones share huge pages."""
+
+    def __init__(self) -> None:
+        self._regions: list[Array] = []
+        self._free: Array = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            self._free = _map(round_up(max(size, REGION), HUGE_PAGE))
+            self._regions.append(self._free)
+        taken, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
+        return taken.view(dtype).reshape(shape)

@@ -1,0 +1,110 @@
+"""Runs a program op by op on PyTorch tensors."""
+
+from functools import partial
+
+import torch
+
+from firstlight.backends.backend import Advance, Capacity, Footprint, ProcessGroup, Target
+from firstlight.backends.torch.graphs import Graphs
+from firstlight.backends.torch.state import Eager, Launch, State, Step, step_indices
+from firstlight.hardware import host
+from firstlight.ir.batch import Batch, Result, Samples
+from firstlight.ir.ops import Collective, Inject, Op, Program
+
+
+def _exchange(op: Collective, state: State, process_group: ProcessGroup | None, step: Step) -> None:
+    if process_group is None:
+        raise ValueError("a sharded program needs a process group")
+    process_group.exchange(op, lambda buffer: state.rows(buffer, step))
+
+
+def _inject(op: Inject, state: State, step: Step) -> None:
+    """No step with such an input is replayed."""
+    if (values := step.batch.input_for(op.source, op.out.selected)) is not None:
+        state.rows(op.out, step).add_(state.upload(values))
+
+
+def _launch(op: Op, state: State, process_group: ProcessGroup | None) -> Launch:
+    if isinstance(op, Collective):
+        return Eager(partial(_exchange, op, state, process_group))
+    if isinstance(op, Inject):
+        return partial(_inject, op, state)
+    launch: Launch = state.kernel(op.slot, op.name)(op, state)
+    return launch
+
+
+class TorchExecutable:
+    @torch.inference_mode()
+    def __init__(
+        self,
+        program: Program,
+        target: Target,
+        kernels: dict[str, str],
+        capacity: Capacity,
+        advance: Advance,
+        process_group: ProcessGroup | None,
+    ) -> None:
+        if target.device == "cpu":
+            torch.set_num_threads(target.threads)
+        self._program = program
+        self._device = torch.device(target.device)
+        self._select_device()
+        self._free_at_first = self._free_memory() if target.capability else 0
+        self.state = State(program, target, kernels, capacity, advance)
+        self._launches = [_launch(op, self.state, process_group) for op in program.ops]
+        self._graphs: Graphs | None = None
+        self.resize_cache(capacity)
+
+    def _select_device(self) -> None:
+        """The choice is each thread's own."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device.index or 0)
+
+    def _free_memory(self) -> int:
+        if self._device.type != "cuda" or torch.cuda.get_device_properties(self._device).is_integrated:
+            return host.available_memory()[0]  # CUDA's own figure leaves out the file cache
+        torch.cuda.synchronize(self._device)
+        return torch.cuda.mem_get_info(self._device)[0]
+
+    def footprint(self) -> Footprint:
+        """PyTorch keeps the memory that a step has used, so what is free now is what the largest step leaves."""
+        free = self._free_memory() + sum(layer.nbytes for layer in self.state.cache.values())
+        return Footprint(self._free_at_first - free, free)
+
+    @torch.inference_mode()
+    def resize_cache(self, capacity: Capacity) -> None:
+        self._graphs = None
+        self.state.cache.clear()
+        torch.cuda.empty_cache()
+        self.state.allocate_cache(capacity.blocks + 1)
+        self._graphs = Graphs(self.state, self._launches, capacity) if capacity.graph_rows else None
+
+    def run(self, batch: Batch) -> Result:
+        self._select_device()
+        graphs = self._graphs if self._graphs and self._graphs.covers(batch) else None
+        with torch.inference_mode():
+            step = graphs.step(batch) if graphs else self._step(batch)
+            for name, buffer in self._program.inputs.items():
+                self.state.rows(buffer, step).copy_(self.state.staged(step.batch.inputs[name]), non_blocking=True)
+            if graphs:
+                graphs.play(step)
+            else:
+                for launch in self._launches:
+                    launch(step)
+            outputs = {
+                name: self.state.rows(buffer, step)[: len(batch.tokens)].to("cpu", torch.float32, copy=True).numpy()
+                for name, buffer in self._program.outputs.items()
+            }
+        return Result(step.samples or Samples.empty(0, 0), outputs)
+
+    @torch.inference_mode()
+    def rehearse(self, batch: Batch) -> None:
+        """Run what needs no values, for the meta device."""
+        step = self._step(batch)
+        for launch in self._launches:
+            if not isinstance(launch, Eager):
+                launch(step)
+
+    def _step(self, batch: Batch) -> Step:
+        tokens, slots, selected, starts, computed, table_starts, tables = map(self.state.upload, step_indices(batch))
+        return Step(batch, tokens, slots, selected, starts, computed, table_starts, tables)

@@ -1,0 +1,111 @@
+"""Collectives between ranks, through torch.distributed: NCCL on GPUs, and Gloo on CPUs."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from firstlight.backends.backend import Rendezvous
+from firstlight.errors import LinkError
+from firstlight.hardware.network import interface_of
+from firstlight.ir import ops
+
+PATIENCE = timedelta(days=1)  # the process that started the ranks keeps the real time limits
+
+
+class RendezvousHost:
+    """Kept by the first rank. The file has no name, so it cannot be left behind."""
+
+    def __init__(self, host: str | None) -> None:
+        self._held: Any
+        if host is None:
+            self._held = tempfile.TemporaryFile()  # noqa: SIM115
+            self.rendezvous = Rendezvous(path=f"/proc/{os.getpid()}/fd/{self._held.fileno()}")
+            return
+        listener = socket.create_server((host, 0))  # PyTorch itself would listen on every address
+        self.rendezvous = Rendezvous(host=host, port=listener.getsockname()[1])
+        options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+        self._held = distributed.TCPStore(host, self.rendezvous.port, is_master=True, **options)
+
+
+class TorchProcessGroup:
+    """Ranks are numbered stage by stage."""
+
+    def __init__(
+        self, rendezvous: Rendezvous, address: str, rank: int, tensor_size: int, stages: int, device: str
+    ) -> None:
+        self._rank, self._size, self._stages, self._device = rank, tensor_size, stages, torch.device(device)
+        on_gpu, interface = self._device.type == "cuda", interface_of(address)
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            if interface and (rendezvous.path or variable not in os.environ):
+                os.environ[variable] = interface
+        if on_gpu:
+            torch.cuda.set_device(self._device)
+        torch.set_num_threads(1)
+        store = (
+            distributed.FileStore(rendezvous.path, -1)
+            if rendezvous.path
+            else distributed.TCPStore(rendezvous.host, rendezvous.port)
+        )
+        ranks: dict[str, Any] = {"rank": rank, "world_size": tensor_size * stages}
+        distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, timeout=PATIENCE, **ranks)
+        members = [list(range(first, first + tensor_size)) for first in range(0, tensor_size * stages, tensor_size)]
+        self._stage = [distributed.new_group(group, PATIENCE) for group in members][rank // tensor_size]
+
+    def check(self) -> None:
+        """Use every link that a step will, on a sum whose answer is known."""
+        buffer, stage = ops.Buffer(1, wide=True), self._rank // self._size
+        value = torch.zeros((1, 1), device=self._device)
+        if stage > 0:
+            self.exchange(ops.Receive(buffer), lambda _: value)
+        value += 1
+        self.exchange(ops.Reduce(buffer, buffer, accumulate=False), lambda _: value)
+        if stage < self._stages - 1:
+            self.exchange(ops.Send(buffer), lambda _: value)
+        expected = sum(self._size**power for power in range(1, stage + 2))
+        if abs(value.item() - expected) > expected * 1e-5:
+            raise LinkError(f"a sum over the ranks gave {value.item():g} in place of {expected}")
+
+    def exchange(self, op: ops.Collective, rows: Callable[[ops.Buffer], Any]) -> None:
+        tensors = [torch.as_tensor(rows(buffer)) for buffer in op.parts(ops.Buffer)]
+        try:
+            if len(tensors[0]):
+                self._exchange(op, tensors[0], tensors[-1])
+        except RuntimeError as error:
+            raise LinkError(" ".join(str(error).split())[:300]) from error
+
+    def _exchange(self, op: ops.Collective, x: Tensor, out: Tensor) -> None:
+        match op:
+            case ops.Reduce(accumulate=accumulate):
+                total = self._sum(x)
+                out.add_(total) if accumulate else out.copy_(total)
+            case ops.Gather(widths=widths):
+                padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
+                parts = [torch.empty_like(padded) for _ in widths] if op.out else None
+                distributed.gather(padded, parts, self._rank // self._size * self._size, self._stage)
+                for part, own in zip(parts, out.split(list(widths), 1), strict=True) if parts else ():
+                    own.copy_(part[:, : own.shape[1]])
+            case ops.Send():
+                distributed.send(x.contiguous(), self._rank + self._size)
+            case ops.Receive():
+                arrived = torch.empty(out.shape, device=out.device)
+                distributed.recv(arrived, self._rank - self._size)
+                out.copy_(arrived)
+
+    def _sum(self, x: Tensor) -> Tensor:
+        """On a CPU, in rank order: all_reduce orders a sum by its place in the batch."""
+        if self._size == 1:
+            return x
+        if x.is_cuda:
+            distributed.all_reduce(x, group=self._stage)
+            return x
+        parts = [torch.empty(x.shape) for _ in range(self._size)]
+        distributed.all_gather(parts, x.contiguous(), self._stage)
+        for part in parts[1:]:
+            parts[0] += part
+        return parts[0]

@@ -1,0 +1,95 @@
+"""Sampling on the device, with one read of the results at the end."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from firstlight.backends.torch.state import Eager, Launch, State, Step
+from firstlight.ir import ops
+from firstlight.ir.batch import NO_TOKEN, Samples, Sampling, uniform
+
+ROWS_AT_ONCE = 64  # bounds the memory that sorting the vocabulary borrows
+
+
+class _Sampler:
+    def __init__(self, state: State, sampling: Sampling, rows: slice) -> None:
+        self._state, self._sampling, self._rows = state, sampling, sampling.rows[rows]
+
+    def _column(self, name: str) -> Tensor:
+        return self._state.upload(self._rows[name].copy())[:, None]
+
+    def _mask(self, logits: Tensor, seen_by_logprobs: bool) -> None:
+        rows = np.flatnonzero((self._rows["mask"] >= 0) & (self._rows["mask_logprobs"] == seen_by_logprobs))
+        if len(rows):
+            words = self._state.upload(self._sampling.masks[self._rows["mask"][rows]].view(np.int32))
+            tokens, where = torch.arange(logits.shape[1], device=logits.device), self._state.upload(rows)
+            logits[where] = logits[where].masked_fill((words[:, tokens // 32] >> tokens % 32) & 1 == 0, -torch.inf)
+
+    def _edit(self, logits: Tensor) -> None:
+        if self._rows["edits"].any():
+            edits = np.concatenate([self._sampling.edits[row["first_edit"] :][: row["edits"]] for row in self._rows])
+            rows = self._state.upload(np.repeat(np.arange(len(self._rows)), self._rows["edits"]))
+            tokens, bias, repetition, penalty = (
+                self._state.upload(edits[name].copy()) for name in ("token", "bias", "repetition", "penalty")
+            )
+            values = logits[rows, tokens] + bias
+            logits[rows, tokens] = torch.where(values > 0, values / repetition, values * repetition) - penalty
+
+    def _draw(self, logits: Tensor) -> Tensor:
+        top, best = logits.max(1, keepdim=True)
+        if self._rows["temperature"].any():
+            temperature = self._column("temperature")
+            weights = ((logits - top) / temperature.clamp(min=1e-6)).exp()
+            weights *= weights >= self._column("min_p")
+            if self._rows["top_k"].any() or (self._rows["top_p"] < 1).any():
+                weights *= weights >= self._least_kept(weights)
+            sums = weights.cumsum(1, dtype=torch.float64)
+            point = self._state.upload(uniform(self._rows["key"]))[:, None] * sums[:, -1:]
+            best = torch.where(temperature > 0, torch.searchsorted(sums, point, right=True), best)
+        return torch.where(top.isfinite(), best, NO_TOKEN)
+
+    def _least_kept(self, weights: Tensor) -> Tensor:
+        ranked = weights.sort(1, descending=True).values
+        top_k, vocabulary = self._column("top_k").long(), weights.shape[1]
+        kth = ranked.gather(1, torch.where(top_k > 0, top_k, vocabulary).clamp(max=vocabulary) - 1)
+        kept = ranked * (ranked >= kth)
+        sums = kept.cumsum(1, dtype=torch.float64)
+        in_nucleus = (sums - kept < self._column("top_p") * sums[:, -1:]).sum(1, keepdim=True)
+        return torch.maximum(kth, ranked.gather(1, in_nucleus.clamp(min=1) - 1))
+
+    def run(self, raw: Tensor, width: int) -> Tensor:
+        """A row of float64 for each row of logits: token, logprob, rank, then the top tokens and their logprobs."""
+        self._mask(raw, seen_by_logprobs=True)
+        reports = (self._rows["logprobs"] >= 0).any()
+        logits = raw.clone() if reports else raw
+        self._mask(logits, seen_by_logprobs=False)
+        self._edit(logits)
+        target = self._column("target")
+        tokens = torch.where(target >= 0, target, self._draw(logits))
+        if not reports:
+            return torch.nn.functional.pad(tokens.double(), (0, 2 + 2 * width))
+        logprobs = raw.log_softmax(1)
+        chosen, top = logprobs.gather(1, tokens.clamp(min=0)), logprobs.topk(width, dim=1)
+        ranks = 1 + (logprobs > chosen).sum(1, keepdim=True)
+        tokens = torch.where(chosen.isnan(), NO_TOKEN, tokens)
+        return torch.cat([part.double() for part in (tokens, chosen, ranks, top.indices, top.values)], dim=1)
+
+
+def sample(op: ops.Sample, state: State) -> Launch:
+    def launch(step: Step) -> None:
+        sampling = step.batch.sampling
+        logits = state.rows(op.logits, step)[: len(sampling.rows)]  # without a graph's padding
+        if not len(logits):
+            return
+        width = sampling.top_width
+        parts = [slice(first, first + ROWS_AT_ONCE) for first in range(0, len(logits), ROWS_AT_ONCE)]
+        table = torch.cat([_Sampler(state, sampling, rows).run(logits[rows], width) for rows in parts]).cpu().numpy()
+        step.samples = Samples(
+            table[:, 0].astype(np.int32),
+            table[:, 1].astype(np.float32),
+            table[:, 2].astype(np.int32),
+            table[:, 3 : 3 + width].astype(np.int32),
+            table[:, 3 + width :].astype(np.float32),
+        )
+
+    return Eager(launch)

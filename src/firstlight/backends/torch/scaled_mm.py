@@ -1,0 +1,24 @@
+"""FP8 products through the vendor's library, with one scale for each token and one for each output."""
+
+import torch
+from torch import Tensor
+
+from firstlight.backends.torch.plain import linear_from, to_fp8_bytes
+from firstlight.backends.torch.state import DeviceMatrix, Kernel, Launch, State
+from firstlight.ir import ops
+from firstlight.ir.floats import FLOAT8_MAX, LEAST_FLOAT8_SCALE
+
+
+def _product(x: Tensor, matrix: DeviceMatrix) -> Tensor:
+    if matrix.scales is None:
+        raise ValueError("these weights have no scales")
+    scales = (x.abs().amax(1, keepdim=True).float() / FLOAT8_MAX).clamp(min=LEAST_FLOAT8_SCALE)
+    codes, weights = (item.view(torch.float8_e4m3fn) for item in (to_fp8_bytes(x / scales), matrix.values))
+    return torch._scaled_mm(codes, weights.t(), scales, matrix.scales.view(1, -1), out_dtype=x.dtype)
+
+
+def linear(op: ops.Linear, state: State) -> Launch:
+    return linear_from(op, state, _product)
+
+
+KERNELS: dict[str, Kernel] = {"linear": linear}

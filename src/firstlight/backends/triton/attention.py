@@ -1,0 +1,142 @@
+"""Paged attention for mixed batches.
+
+A program takes one key head and a tile of rows: a few tokens of one sequence, times the query heads that share that
+key head. Where that gives too few programs to fill the GPU, each also takes only a share of the keys.
+"""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from firstlight.backends.torch.state import Kernel, Launch, State, Step
+from firstlight.backends.triton.fp8 import decode
+from firstlight.backends.triton.launching import launch, power_of_two, shared_room
+from firstlight.ir import ops
+
+LOG2_E = 1.4426950408889634
+PROGRAMS_WANTED = 512
+MOST_SPLITS = 32
+PREFILL_ROWS = 64
+
+
+@triton.jit
+def _cached(places, mask, dtype: tl.constexpr, NATIVE: tl.constexpr):
+    values = tl.load(places, mask, 0)
+    if places.dtype.element_ty == tl.uint8:
+        values = decode(values, dtype, NATIVE)
+    return values
+
+
+@triton.jit(do_not_specialize=["splits", "window", "causal", "group", "key_heads"])
+def attend(
+    queries, keys, values, out, partials, tiles, starts, computed, table_starts, tables,
+    scale, splits, window, causal, group, key_heads,
+    DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+    NATIVE: tl.constexpr,
+):  # fmt: skip
+    key_head, split = tl.program_id(1), tl.program_id(2)
+    if tiles is None:
+        sequence, first = tl.program_id(0), 0
+    else:
+        sequence, first = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
+    first_row, known = tl.load(starts + sequence), tl.load(computed + sequence)
+    count = tl.load(starts + sequence + 1) - first_row
+    last = tl.minimum(count, first + ROWS // group)
+    token, at = first + tl.arange(0, ROWS) // group, tl.arange(0, PADDED)[None, :]
+    head = ((first_row + token).to(tl.int64) * key_heads + key_head) * group + tl.arange(0, ROWS) % group
+    inside = (token < last)[:, None] & (at < DIM)
+    query = tl.load(queries + head[:, None] * DIM + at, inside, 0.0)
+
+    begin = tl.maximum(0, known + first + 1 - window)
+    seen = known + tl.where(causal != 0, last, count)
+    share = tl.cdiv(tl.cdiv(seen - begin, splits), KEYS) * KEYS
+    begin += split * share
+    end, table = tl.minimum(seen, begin + share), tables + tl.load(table_starts + sequence)
+    top, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    mixed = tl.zeros([ROWS, PADDED], tl.float32)
+    for start in range(begin, end, KEYS):
+        position = start + tl.arange(0, KEYS)
+        slot = tl.load(table + position // BLOCK, position < end, 0).to(tl.int64) * BLOCK + position % BLOCK
+        places, written = (slot[:, None] * key_heads + key_head) * DIM + at, (position < end)[:, None] & (at < DIM)
+        key = _cached(keys + places, written, query.dtype, NATIVE)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        distance = tl.where(causal != 0, known + token, seen)[:, None] - position[None, :]
+        scores = tl.where((distance >= 0) & (distance < window) & (position < end)[None, :], scores, -float("inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+        value = _cached(values + places, written, query.dtype, NATIVE)
+        mixed = tl.dot(weights.to(query.dtype), value, mixed * kept[:, None], input_precision="ieee")
+        top, total = higher, total * kept + tl.sum(weights, 1)
+
+    if partials is None:
+        mixed /= tl.where(token < last, total, 1.0)[:, None]
+        tl.store(out + head[:, None] * DIM + at, mixed.to(query.dtype), inside)
+    else:
+        partial = partials + (head * splits + split) * (DIM + 16)
+        tl.store(partial[:, None] + at, mixed, inside)
+        tl.store(partial + DIM, top, token < last)
+        tl.store(partial + DIM + 1, total, token < last)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(partials, out, splits, DIM: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr):
+    head, split, at = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, PADDED)
+    partial = partials + (head * splits + split) * (DIM + 16)
+    top = tl.load(partial + DIM, split < splits, -1e30)
+    weight = tl.exp2(top - tl.max(top))
+    total = tl.sum(weight * tl.load(partial + DIM + 1, split < splits, 0.0))
+    parts = tl.load(partial[:, None] + at[None, :], (split < splits)[:, None] & (at < DIM)[None, :], 0.0)
+    tl.store(out + head * DIM + at, (tl.sum(parts * weight[:, None], 0) / total).to(out.dtype.element_ty), at < DIM)
+
+
+def _tiles(state: State, step: Step, tokens: int) -> Tensor:
+    """Each tile's sequence and first token. The latest tokens come first, since they take longest."""
+    if (attend, tokens) not in step.shared:
+        counts = np.diff(step.batch.starts).tolist()
+        pairs = [(sequence, first) for sequence, count in enumerate(counts) for first in range(0, count, tokens)]
+        step.shared[attend, tokens] = state.upload(np.array(pairs[::-1], np.int32))
+    tiles: Tensor = step.shared[attend, tokens]
+    return tiles
+
+
+def _key_tile(state: State, rows: int, padded: int) -> tuple[int, int]:
+    """The most keys at once, and then the deepest pipeline, that fit in shared memory."""
+    row_bytes = padded * state.target.float_bytes
+    for keys, stages in ((64, 3), (64, 2), (32, 2), (16, 2)):
+        if (rows + 2 * keys * stages) * row_bytes <= shared_room(state):
+            return keys, stages
+    return 16, 1
+
+
+def attention(op: ops.Attention, state: State) -> Launch:
+    heads, group = op.heads, op.heads.queries // op.heads.keys
+    sizes = {"DIM": heads.dim, "PADDED": max(16, power_of_two(heads.dim))}
+    scale, window = LOG2_E / heads.dim**0.5, op.window or 2**30
+
+    def run(step: Step) -> None:
+        queries, out = state.rows(op.queries, step), state.rows(op.out, step)
+        decodes = len(queries) == len(step.computed)
+        rows = max(16 if decodes or heads.dim > 256 else PREFILL_ROWS, power_of_two(group))
+        tiles = None if decodes else _tiles(state, step, rows // group)
+        count = len(step.computed if tiles is None else tiles)
+        # A graph replays one grid at every context length, so only a prefill may look at the length.
+        splits = min(3 if state.device.type == "cpu" else MOST_SPLITS, PROGRAMS_WANTED // (count * heads.keys))
+        splits = max(1, splits if decodes else min(splits, int(step.batch.computed.max()) // 256))
+        partials = (
+            state.empty((len(out) * heads.queries, splits, heads.dim + 16), torch.float32) if splits > 1 else None
+        )
+        keys, stages = _key_tile(state, rows, sizes["PADDED"])
+        tensors = queries, *state.cache[op.layer], out, partials, tiles
+        indices = step.starts, step.computed, step.table_starts, step.tables
+        shape = sizes | {"ROWS": rows, "KEYS": keys, "BLOCK": ops.BLOCK_TOKENS, "NATIVE": state.target.has_fp8}
+        scalars = scale, splits, window, int(op.causal), group, heads.keys
+        launch(state, attend, (count, heads.keys, splits), *tensors, *indices, *scalars, stages=stages, **shape)
+        if partials is not None:
+            launch(state, merge_splits, (len(partials),), partials, out, splits, **sizes, SPLITS=MOST_SPLITS)
+
+    return run
+
+
+KERNELS: dict[str, Kernel] = {"attention": attention}

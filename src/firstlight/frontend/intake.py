@@ -1,0 +1,147 @@
+"""Tokenizes and checks requests, so that nothing that reaches the engine can harm it. Safe on any thread."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+from firstlight.config import limits
+from firstlight.config.sampling import SamplingParams
+from firstlight.config.settings import Settings
+from firstlight.config.structure import StructuredOutputsParams
+from firstlight.errors import RequestError
+from firstlight.frontend.constraint import Rules
+from firstlight.frontend.grammar import GrammarCompiler, grammar_of
+from firstlight.frontend.messages import normalize, picture_sources, spell_out_pictures
+from firstlight.frontend.pictures.intake import vision_for, with_pictures
+from firstlight.frontend.request import Prompt, Request
+from firstlight.frontend.text_kit import TextKit
+from firstlight.models.model import Model
+from firstlight.runner.logit_rules import token_mask
+
+SPARE_TOKENS = 4096  # so that where a text is cut cannot change the tokens that count
+
+
+class Intake:
+    def __init__(self, settings: Settings, model: Model, context: int, text: TextKit) -> None:
+        self.tokenizer, self.template, self.defaults = text.tokenizer, text.template, text.defaults
+        self.context = context
+        self.vocabulary = model.spec.vocabulary
+        self.grammars = GrammarCompiler(text.tokenizer, self.vocabulary, text.end_tokens)
+        self._model, self._settings = model, settings
+
+    def prompt(
+        self,
+        content: str | Iterable[int],
+        add_special_tokens: bool = True,
+        keep: int | None = None,
+        limited: bool = True,
+    ) -> Prompt:
+        """`keep` cuts the prompt to its last tokens; -1 keeps as many as leave room for a reply."""
+        if keep is not None and not (keep == -1 or 0 < keep <= self.context):
+            raise RequestError(
+                f"truncate_prompt_tokens must be -1, or from 1 to {self.context}.", "truncate_prompt_tokens"
+            )
+        keep = self.context - 1 if keep == -1 else keep
+        if isinstance(content, str):
+            most = keep or (self.context if limited else max(self.context, limits.TOKENIZED))
+            return Prompt(self._encode(content, add_special_tokens, most, bool(keep))[-(keep or 0) :], content)
+        tokens: list[Any] = list(content)
+        if not all(type(token) is int or isinstance(token, Integral) for token in tokens):
+            raise RequestError("A prompt must be text or a list of token ids.", "prompt")
+        return Prompt([int(token) for token in tokens[-(keep or 0) :]])
+
+    def _encode(self, text: str, add_special_tokens: bool, most: int, may_cut: bool) -> list[int]:
+        """Tokenizing takes far more memory than the text, so a long one is tried on ever longer endings first."""
+        enough = most + SPARE_TOKENS
+        size = 4 * enough
+        while len(tokens := self.tokenizer.encode(text[-size:], add_special_tokens)) <= enough and size < len(text):
+            size *= 2
+        if size < len(text) and not may_cut:
+            limit = f"This model's maximum context length is {self.context} tokens"
+            raise RequestError(f"{limit}, but the prompt has over {len(tokens)}.", "prompt")
+        return tokens
+
+    def chat_prompt(
+        self,
+        messages: Any,
+        add_special_tokens: bool = False,
+        keep: int | None = None,
+        limited: bool = True,
+        **options: Any,
+    ) -> Prompt:
+        """The template writes the special tokens itself, so by default the tokenizer adds none."""
+        messages = normalize(messages)
+        if not (sources := picture_sources(messages)):
+            return self.prompt(self.template.render(messages, **options), add_special_tokens, keep, limited)
+        marks = self.tokenizer.decode(vision_for(self._model, self._settings, len(sources)).tokens)
+        if keep is not None:
+            raise RequestError("A prompt with pictures cannot be truncated.", "truncate_prompt_tokens")
+        if "image" not in (options.get("source") or self.template.source() or ""):
+            messages = spell_out_pictures(messages, marks)
+        return self.add_pictures(self.prompt(self.template.render(messages, **options), add_special_tokens), sources)
+
+    def add_pictures(self, prompt: Prompt, sources: Sequence[object]) -> Prompt:
+        return with_pictures(prompt, sources, self._model, self._settings, self.context) if sources else prompt
+
+    def rules(self, structure: StructuredOutputsParams | None) -> Rules | None:
+        return Rules(self.grammars.compile(grammar_of(structure), "structured_outputs")) if structure else None
+
+    def request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        stream: bool = False,
+        priority: int = 0,
+        rules: Rules | None = None,
+    ) -> Request:
+        params = dataclasses.replace(params)  # checks it again, and keeps later changes out
+        self._check_length(len(prompt.tokens), params)
+        self.check_tokens(prompt.tokens, "prompt")
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self.check_tokens(getattr(params, name) or (), name)
+        for name in ("logprobs", "prompt_logprobs"):
+            self._check_logprobs(getattr(params, name) or 0, name)
+        if priority and self._settings.scheduling_policy != "priority":
+            raise RequestError("priority needs an engine started with --scheduling-policy priority.", "priority")
+        room = self.context - len(prompt.tokens)
+        request = Request(request_id, prompt, params, room, stream, priority, rules=rules)
+        if params.max_tokens is not None:
+            request.max_tokens = min(room, params.max_tokens)
+        if params.allowed_token_ids:
+            request.allowed = token_mask(params.allowed_token_ids, self.vocabulary)
+        for word in params.bad_words or ():
+            for spelling in (word.lstrip(), f" {word.lstrip()}"):
+                tokens = self.tokenizer.encode(spelling, add_special_tokens=False)
+                self.check_tokens(tokens, "bad_words")
+                request.bad_words += [tokens] if tokens and spelling.strip() else []
+        return request
+
+    def check_tokens(self, tokens: Iterable[int], name: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.vocabulary:
+                message = f"{name} has the token id {token}, outside this model's 0 to {self.vocabulary - 1}."
+                raise RequestError(message, name)
+
+    def _check_length(self, length: int, params: SamplingParams) -> None:
+        limit = f"This model's maximum context length is {self.context} tokens"
+        if length == 0:
+            raise RequestError("The prompt is empty.", "prompt")
+        if length > self.context or (length == self.context and params.max_tokens != 0):
+            raise RequestError(
+                f"{limit}, but the prompt has {length} tokens, which leaves no room for a reply.", "prompt"
+            )
+        if (params.max_tokens or 0) > self.context:
+            raise RequestError(f"{limit}, but max_tokens is {params.max_tokens}.", "max_tokens")
+        if length + params.min_tokens > self.context:
+            raise RequestError(
+                f"{limit}, but the prompt has {length} and min_tokens is {params.min_tokens}.", "min_tokens"
+            )
+
+    def _check_logprobs(self, count: int, name: str) -> None:
+        allowed = self._settings.max_logprobs
+        limit = self.vocabulary if allowed < 0 else min(allowed, self.vocabulary)
+        if count > limit:
+            raise RequestError(f"{name} is {count}, above the limit of {limit} (--max-logprobs).", name)

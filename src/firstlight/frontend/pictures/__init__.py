@@ -1,0 +1,1 @@
+"""Fetching and decoding the pictures of a request."""

@@ -1,0 +1,79 @@
+"""Pictures as people send them, into upright RGB pixels of a size that the vision tower takes."""
+
+import hashlib
+import io
+import math
+import threading
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from firstlight.config import limits
+from firstlight.errors import RequestError
+from firstlight.frontend.pictures.fetching import refusal
+from firstlight.ir.batch import Picture
+from firstlight.models.vision_spec import Vision
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_decodings = threading.Semaphore(2)  # a large picture takes hundreds of megabytes on the way
+
+
+def fitted_size(height: int, width: int, vision: Vision) -> tuple[int, int]:
+    """Rows and columns of tokens: the nearest, unless that leaves the limits on pixels."""
+    side = vision.token_side
+    rows, columns = round(height / side), round(width / side)
+    if rows * columns * side**2 > vision.max_pixels:
+        shrink = math.sqrt(height * width / vision.max_pixels)
+        return max(1, math.floor(height / shrink / side)), max(1, math.floor(width / shrink / side))
+    if rows * columns * side**2 < vision.min_pixels:
+        grow = math.sqrt(vision.min_pixels / (height * width))
+        return math.ceil(height * grow / side), math.ceil(width * grow / side)
+    return rows, columns
+
+
+def _opened(source: object) -> Image.Image:
+    if isinstance(source, bytes):
+        return Image.open(io.BytesIO(source), formats=FORMATS)
+    if isinstance(source, np.ndarray) and source.dtype == np.uint8:
+        return Image.fromarray(source)
+    if isinstance(source, Image.Image):
+        return source
+    raise refusal("must be an address, a file's bytes, a PIL image or an array of uint8")
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    """Transparent parts become white. An animation gives its first frame."""
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _decode(source: object, vision: Vision, most_tokens: int) -> Picture:
+    image = _opened(source)
+    size = f"of {image.width:,} by {image.height:,} pixels"
+    if not 0 < image.width * image.height <= limits.PICTURE_PIXELS:
+        raise refusal(f"{size} is outside the limit of {limits.PICTURE_PIXELS:,} pixels")
+    if max(image.size) > limits.PICTURE_ASPECT * min(image.size):
+        raise refusal(f"{size} is more than {limits.PICTURE_ASPECT} times as long as it is wide")
+    if (tokens := math.prod(fitted_size(image.height, image.width, vision))) > most_tokens:
+        raise refusal(
+            f"{size} takes {tokens:,} tokens, and the context has room for {most_tokens:,}. Send a smaller one"
+        )
+    image = _as_rgb(ImageOps.exif_transpose(image))
+    rows, columns = fitted_size(image.height, image.width, vision)
+    pixels = np.asarray(image.resize((columns * vision.token_side, rows * vision.token_side), Image.Resampling.BICUBIC))
+    return Picture(hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest(), pixels, rows, columns)
+
+
+def decode(source: object, vision: Vision, most_tokens: int) -> Picture:
+    try:
+        with _decodings:
+            return _decode(source, vision, most_tokens)
+    except RequestError:
+        raise
+    except UnidentifiedImageError as error:
+        raise refusal(f"is not one of these: {', '.join(FORMATS)}") from error
+    except Exception as error:  # Pillow raises all sorts on a damaged file
+        raise refusal(f"cannot be read: {error!s:.200}") from error

@@ -1,0 +1,138 @@
+"""What goes into a step and what comes out, as plain arrays."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from firstlight.ir.floats import Array
+
+# Both layouts match csrc/abi.h.
+SAMPLE_ROW = np.dtype(
+    [
+        ("key", "u8"),  # the only source of randomness for this draw
+        ("temperature", "f4"),  # 0 is greedy
+        ("top_p", "f4"),
+        ("min_p", "f4"),
+        ("top_k", "i4"),  # 0 for all
+        ("logprobs", "i4"),  # how many alternatives to report; -1 for no logprobs
+        ("target", "i4"),  # a token to score instead of drawing one; -1 to draw
+        ("mask", "i4"),  # a row of the masks; -1 for none
+        ("mask_logprobs", "i4"),  # whether logprobs see the mask
+        ("first_edit", "i4"),
+        ("edits", "i4"),
+    ]
+)
+# In this order: add the bias, apply the repetition penalty, subtract the penalty. A row names a token once.
+LOGIT_EDIT = np.dtype([("token", "i4"), ("bias", "f4"), ("repetition", "f4"), ("penalty", "f4")])
+NO_EDITS = np.empty(0, LOGIT_EDIT)
+NO_MASKS = np.empty((0, 0), np.uint32)
+NO_TOKEN = -1  # drawn where the logits are not finite or no token is allowed
+
+
+@dataclass
+class Sampling:
+    rows: Array
+    edits: Array
+    masks: Array  # one bit a token, set where it is allowed
+
+    @property
+    def top_width(self) -> int:
+        return max([0, *self.rows["logprobs"].tolist()])
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A picture in a prompt, at the size at which the model takes it."""
+
+    key: bytes  # a hash of its shape and pixels
+    pixels: Array  # uint8, [height, width, 3]
+    rows: int  # of tokens
+    columns: int
+    start: int = 0  # its first token's place in the prompt
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+@dataclass(frozen=True)
+class PicturePart:
+    """The tokens of a picture that one step holds."""
+
+    picture: Picture
+    first_row: int  # in the step
+    tokens: range  # counted from the picture's first
+
+
+NO_SLOT = -1
+
+
+@dataclass(frozen=True)
+class StateSlots:
+    """Where one chunk of a sequence finds and leaves its recurrent state. A slot holds that of every layer."""
+
+    source: int  # the state before the chunk; NO_SLOT for zeros, at the start of a sequence
+    slot: int  # takes the state after the chunk; it may be the source
+    saves: tuple[tuple[int, int], ...] = ()  # (n, slot): also copy the state after the sequence's first n tokens there
+
+
+@dataclass
+class Batch:
+    """Runs of tokens from several sequences, end to end. All arrays are int32."""
+
+    tokens: Array
+    starts: Array  # sequence s owns rows starts[s]:starts[s + 1]
+    computed: Array  # tokens of each sequence that the cache already holds
+    table_starts: Array  # sequence s owns blocks tables[table_starts[s]:table_starts[s + 1]]
+    tables: Array
+    selected: Array  # the rows whose logits are wanted
+    sampling: Sampling
+    inputs: dict[str, Array] = field(default_factory=dict)
+    pictures: list[PicturePart] = field(default_factory=list)
+    places: Array | None = None  # [3, rows]: positions in time, height and width, where pictures make them differ
+
+    def input_for(self, name: str, selected: bool) -> Array | None:
+        values = self.inputs.get(name)
+        return values[self.selected] if values is not None and selected else values
+
+    @property
+    def positions(self) -> Array:
+        offsets = np.repeat(self.computed - self.starts[:-1], self.starts[1:] - self.starts[:-1])
+        positions: Array = offsets + np.arange(len(self.tokens))
+        return positions
+
+
+@dataclass
+class Samples:
+    """One entry for each selected row. All but `tokens` are set only as far as that row asked."""
+
+    tokens: Array
+    logprobs: Array
+    ranks: Array
+    top_tokens: Array
+    top_logprobs: Array
+
+    @classmethod
+    def empty(cls, rows: int, width: int) -> "Samples":
+        return cls(
+            np.zeros(rows, np.int32),
+            np.zeros(rows, np.float32),
+            np.zeros(rows, np.int32),
+            np.zeros((rows, width), np.int32),
+            np.zeros((rows, width), np.float32),
+        )
+
+
+@dataclass
+class Result:
+    samples: Samples
+    outputs: dict[str, Array]
+
+
+def uniform(keys: Array) -> Array:
+    """SplitMix64 of each key, as a number in [0, 1)."""
+    bits = keys.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    numbers: Array = ((bits ^ (bits >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
+    return numbers

@@ -1,1 +1,0 @@
-"""The op interface, its NumPy reference and the back ends."""

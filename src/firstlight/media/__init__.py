@@ -1,1 +1,0 @@
-"""Pictures, from where a request says they are to the pixels that a model takes."""

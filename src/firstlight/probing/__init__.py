@@ -1,0 +1,1 @@
+"""Runs kernels against the reference, and chooses among those that pass."""

@@ -1,0 +1,67 @@
+"""Judges a back end's results on a case against the reference."""
+
+import dataclasses
+
+import numpy as np
+
+from firstlight.backends import backend
+from firstlight.backends.chains import ROUNDS_INPUTS
+from firstlight.ir.batch import Batch, Samples
+from firstlight.ir.floats import Array
+from firstlight.ir.ops import Program, Sample
+from firstlight.ir.reference import Reference, distribution
+from firstlight.probing.cases import Case
+
+# Of a row's largest value. BF16 keeps 8 bits, and an op rounds a few times.
+TOLERANCE = {"bfloat16": 2**-5.5, "float16": 2**-8, "float32": 2**-14}
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def _compare(name: str, found: Array, expected: Array, tolerance: float) -> None:
+    if not expected.size:
+        return
+    scale = np.maximum(np.abs(expected).max(-1, keepdims=True), np.abs(expected).mean() + 1e-20)
+    errors = np.nan_to_num(np.abs(found - expected) / scale, nan=np.inf)
+    if errors.max() > tolerance:
+        worst = np.unravel_index(errors.argmax(), errors.shape)
+        raise WrongResultError(f"{name} has {found[worst]:.4g} where the reference has {expected[worst]:.4g}")
+
+
+def _compare_samples(program: Program, batch: Batch, found: Samples) -> None:
+    """Back ends draw differently, so a token need only be possible. Its logprobs must then be the reference's."""
+    sampling = batch.sampling
+    for row, (token, settings) in enumerate(zip(found.tokens, sampling.rows, strict=True)):
+        possible = np.flatnonzero(distribution(batch.inputs["logits"][row], sampling, row))
+        if token not in (possible if settings["target"] < 0 else [settings["target"]]):
+            raise WrongResultError(f"it drew token {token}, which the settings rule out")
+    scoring = dataclasses.replace(sampling, rows=sampling.rows.copy())
+    scoring.rows["target"] = found.tokens
+    expected = Reference(program).run(dataclasses.replace(batch, sampling=scoring)).samples
+    for row in np.flatnonzero(sampling.rows["logprobs"] >= 0).tolist():
+        count = sampling.rows["logprobs"][row]
+        ours, theirs = (
+            np.r_[item.logprobs[row], item.ranks[row], item.top_tokens[row, :count], item.top_logprobs[row, :count]]
+            for item in (found, expected)
+        )
+        if not np.allclose(ours, theirs, rtol=0, atol=1e-4):
+            raise WrongResultError("its logprobs differ from the reference's")
+
+
+def check(case: Case, target: backend.Target, kernels: dict[str, str]) -> None:
+    """Raise WrongResultError unless the kernels agree with the reference."""
+    executable = backend.load(case.program, target, kernels, case.capacity)
+    fp8_inputs = kernels.get("linear_fp8") in ROUNDS_INPUTS
+    reference = Reference(case.program, fp8_inputs, target.fp8_cache)
+    # A value that lies between two FP8 codes may go either way.
+    tolerance = max(TOLERANCE[target.dtype], (fp8_inputs or target.fp8_cache) * TOLERANCE["bfloat16"])
+    for batch in case.batches:
+        found, expected = executable.run(batch), reference.run(batch)
+        for name, values in expected.outputs.items():
+            _compare(name, found.outputs[name], values, tolerance)
+        if isinstance(case.program.ops[0], Sample):
+            _compare_samples(case.program, batch, found.samples)
+        elif len(batch.sampling.rows) and not np.array_equal(found.samples.tokens, expected.samples.tokens):
+            raise WrongResultError("it chose other tokens than the reference")

@@ -1,0 +1,121 @@
+"""Gives each op the first kernel of its chain that runs on this machine and matches the reference."""
+
+import contextlib
+import hashlib
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from firstlight.backends.backend import Target
+from firstlight.backends.chains import LAST_RESORT, chain, declines
+from firstlight.backends.cpu import abi
+from firstlight.errors import Cause, StartError
+from firstlight.hardware import host
+from firstlight.probing.prober import Prober
+
+
+@dataclass(frozen=True)
+class Verdict:
+    slot: str
+    kernel: str
+    outcome: Literal["passed", "failed", "declined", "expected"]  # expected: planned for hardware that is elsewhere
+    reason: str = ""
+
+    @property
+    def serves(self) -> bool:
+        return self.outcome in ("passed", "expected")
+
+
+def _fingerprint(target: Target) -> str:
+    """Everything that a passed probe vouches for: the hardware, the driver and the build."""
+    cpu = host.cpu_facts()
+    facts = [target.kind.to_json(), sys.executable, cpu.get("flags") or cpu.get("Features")]
+    files = [*Path(__file__).parent.rglob("*.py"), *([abi.library_path()] if target.backend == "cpu" else [])]
+    facts += [f"{path} {(status := path.stat()).st_size} {status.st_mtime_ns}" for path in sorted(files)]
+    for package in () if target.backend == "cpu" else ("torch", "triton", "flashinfer-python"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            facts.append(metadata.version(package))
+    return hashlib.sha256(repr([host.cpu_name(), facts]).encode()).hexdigest()[:32]
+
+
+def _remembered(path: Path) -> list[str]:
+    try:
+        return path.read_text(errors="replace").splitlines()
+    except OSError:
+        return []
+
+
+def judge(
+    slots: Iterable[str],
+    target: Target,
+    ruled_out: Iterable[Verdict] = (),
+    *,
+    exhaustive: bool = False,
+    elsewhere: bool = False,
+) -> list[Verdict]:
+    """Walk each chain until a kernel passes; if `exhaustive`, run every kernel afresh.
+
+    Only passes are remembered, so a machine that was repaired gets its better kernel back.
+    """
+    record = host.cache_folder() / "probes" / _fingerprint(target)
+    passed, verdicts = _remembered(record), list[Verdict]()
+    known = {(verdict.slot, verdict.kernel): verdict for verdict in ruled_out}
+    with contextlib.closing(Prober(target)) as prober:
+        for slot in slots:
+            for kernel in chain(slot, target):
+                if (slot, kernel) in known:
+                    verdicts.append(known[slot, kernel])
+                elif reason := declines(kernel, target):
+                    verdicts.append(Verdict(slot, kernel, "declined", reason))
+                elif elsewhere or (f"{slot} {kernel}" in passed and not exhaustive):
+                    verdicts.append(Verdict(slot, kernel, "expected" if elsewhere else "passed"))
+                else:
+                    reason = prober.failure(slot, kernel)
+                    verdicts.append(Verdict(slot, kernel, "failed" if reason else "passed", reason or ""))
+                if verdicts[-1].serves and not exhaustive:
+                    break
+    outcomes = dict.fromkeys(passed, "passed") | {
+        f"{item.slot} {item.kernel}": item.outcome for item in verdicts if item not in known.values()
+    }
+    if (now_passed := [entry for entry, outcome in outcomes.items() if outcome == "passed"]) != passed:
+        with contextlib.suppress(OSError):  # without a cache, the next start probes again
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_text("\n".join(now_passed))
+    return verdicts
+
+
+JudgeEverywhere = Callable[[list[Verdict]], list[list[Verdict]]]  # from those ruled out, to each rank's verdicts
+
+
+def agree(judge_everywhere: JudgeEverywhere) -> list[Verdict]:
+    """Verdicts that hold on every rank: a kernel that any passes over is ruled out for all, until they choose alike."""
+    ruled_out: dict[tuple[str, str], Verdict] = {}
+    while True:
+        opinions = judge_everywhere(list(ruled_out.values()))
+        refusals = {(item.slot, item.kernel): item for verdicts in opinions for item in verdicts if not item.serves}
+        choices = [{item.slot: item.kernel for item in verdicts if item.serves} for verdicts in opinions]
+        if all(choice == choices[0] for choice in choices):
+            return opinions[0]
+        if refusals.keys() <= ruled_out.keys():  # the chains themselves differ
+            for slot, kernel in (pair for choice in choices for pair in choice.items()):
+                if kernel != LAST_RESORT and any(choice.get(slot) != kernel for choice in choices):
+                    refusals[slot, kernel] = Verdict(slot, kernel, "declined", "not every rank has it")
+        ruled_out |= refusals
+
+
+def chosen(verdicts: list[Verdict], target: Target) -> dict[str, str]:
+    kernels = {verdict.slot: verdict.kernel for verdict in reversed(verdicts) if verdict.serves}
+    for slot in (verdict.slot for verdict in verdicts if verdict.slot not in kernels):
+        reasons = "".join(f"\n  {item.kernel}: {item.reason}" for item in verdicts if item.slot == slot)
+        on_cpu = target.backend == "cpu"
+        cause = Cause.CPU_INSTRUCTION_UNSUPPORTED if on_cpu else Cause.KERNEL_ARCH_UNSUPPORTED
+        if slot == "linear_fp8" and "linear" in kernels:
+            cause = Cause.FP8_KERNEL_UNSUPPORTED
+        fix = "drop --kernels" if target.only else abi.REINSTALL if on_cpu else "pass --device cpu"
+        raise StartError(
+            cause, f"No kernel for {slot} works on this machine:{reasons}", fix, "run `firstlight selftest`"
+        )
+    return dict(reversed(kernels.items()))

@@ -1,0 +1,1 @@
+"""The start plan: source, devices, memory and kernels, settled before a weight is read."""

@@ -1,0 +1,89 @@
+"""Starts the ranks of a plan: in this process, in child processes, or on a Ray cluster."""
+
+import dataclasses
+from collections import Counter
+from importlib.util import find_spec
+
+from firstlight.config.settings import Settings
+from firstlight.console import progress
+from firstlight.errors import Cause, StartError
+from firstlight.probing import selection
+from firstlight.runner.runner import Runner
+from firstlight.startup.devices import Devices, own_share, rank_count
+from firstlight.startup.plan import StartPlan
+from firstlight.workers.base import Workers
+from firstlight.workers.local import LocalWorker
+from firstlight.workers.pool import RankPool
+from firstlight.workers.replica import Replica
+
+
+def check_extras(settings: Settings) -> None:
+    if settings.distributed_executor_backend == "ray" and not (find_spec("ray") and find_spec("torch")):
+        message = "--distributed-executor-backend ray needs Ray and PyTorch."
+        raise StartError(Cause.PACKAGE_VERSION_CONFLICT, message, "pip install 'firstlight[ray]'")
+    if settings.tensor_parallel_size * settings.pipeline_parallel_size > 1 and not find_spec("torch"):
+        message = "Splitting a model over ranks needs PyTorch, for its collectives."
+        raise StartError(Cause.PACKAGE_VERSION_CONFLICT, message, "pip install 'firstlight[torch]'")
+
+
+def join_cluster(settings: Settings, stored: set[str]) -> tuple[RankPool, Devices]:
+    """Place the ranks, and let each describe its own device."""
+    from firstlight.workers.cluster import Cluster
+
+    cluster = Cluster(rank_count(settings), "cpu" if settings.kernels.startswith("cpu") else settings.device)
+    pool = RankPool([*cluster.handles], settings.distributed_timeout_seconds, cluster.close)
+    settings = dataclasses.replace(settings, device="cuda" if cluster.uses_gpus else "cpu", api_key=(), hf_token=None)
+    # Ray shows each rank only its own GPU, but a machine's cores and memory have to be shared out.
+    sharers = [str(rank) if cluster.uses_gpus else handle.machine for rank, handle in enumerate(cluster.handles)]
+    places = [(sharers[:rank].count(sharer), sharers.count(sharer)) for rank, sharer in enumerate(sharers)]
+    surveys = {rank: (own_share, settings, stored, *place) for rank, place in enumerate(places)}
+    shares: list[Devices] = pool.results(pool.call("evaluate", surveys))
+    if len({share.target.dtype for share in shares}) > 1:
+        pool.close()
+        raise StartError(Cause.DTYPE_UNSUPPORTED, "Not every GPU of the cluster has bfloat16.", "pass --dtype float16")
+    kinds, nodes = Counter(share.title for share in shares), len({handle.node for handle in cluster.handles})
+    title = f"{'; '.join(kinds)}: {len(shares)} ranks on {nodes} Ray node{'s' * (nodes > 1)}"
+    targets, budgets = [share.target for share in shares], [share.budgets[0] for share in shares]
+    return pool, Devices(targets, budgets, title, crowded=any(share.crowded for share in shares))
+
+
+def judge_on_nodes(
+    plan: StartPlan, pool: RankPool, ruled_out: list[selection.Verdict]
+) -> list[list[selection.Verdict]]:
+    """One rank probes for each kind of device on each node."""
+    targets = plan.devices.targets
+    judges = {(handle.node, targets[rank].kind): rank for rank, handle in enumerate(pool.handles)}
+    probes = {rank: (selection.judge, plan.slots, targets[rank], ruled_out) for rank in judges.values()}
+    return pool.results(pool.call("evaluate", probes))
+
+
+def start_processes(settings: Settings) -> RankPool | None:
+    """None where this process is the only rank."""
+    if rank_count(settings) == 1:
+        return None
+    from firstlight.workers.process import ProcessHandle
+
+    return RankPool([ProcessHandle() for _ in range(rank_count(settings))], settings.distributed_timeout_seconds)
+
+
+def load_replicas(plan: StartPlan, pool: RankPool | None) -> list[Workers]:
+    targets, shards, capacity = plan.devices.targets, plan.shards, plan.memory.capacity
+    size = plan.settings.data_parallel_size * sum(map(plan.weight_bytes, shards))
+    if pool is None:
+        with progress("Loading weights", size, "B", delay=1) as advance:
+            return [LocalWorker(Runner(plan.model, shards[0], targets[0], plan.kernels, capacity, advance))]
+    replicas = [Replica(pool, first, shards) for first in range(0, len(targets), len(shards))]
+    for replica in replicas if len(shards) > 1 else ():
+        replica.connect(targets)
+    orders = {
+        rank: (plan.source, shards[rank % len(shards)], own, plan.kernels, capacity) for rank, own in enumerate(targets)
+    }
+    with progress("Loading weights", size, "B", delay=3) as advance:
+        shown = 0
+
+        def tick() -> None:
+            nonlocal shown
+            advance(-shown + (shown := pool.loaded))
+
+        pool.results(pool.call("load", orders), tick=tick)
+    return [*replicas]

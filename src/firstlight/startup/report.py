@@ -1,0 +1,80 @@
+"""A start plan as a table, and as JSON."""
+
+import dataclasses
+from collections import defaultdict
+from typing import Any
+
+from firstlight.console import size_text, table
+from firstlight.startup.plan import StartPlan
+from firstlight.version import __version__
+
+
+def _kernel_rows(plan: StartPlan) -> list[tuple[str, str]]:
+    slots: dict[str, list[str]] = defaultdict(list)
+    for slot, kernel in plan.kernels.items():
+        slots[kernel].append(slot)
+    rows = [
+        ("kernels", f"{kernel}: {', '.join(names) if len(slots) > 1 else 'every op'}")
+        for kernel, names in slots.items()
+    ]
+    passed_over: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for verdict in plan.verdicts:
+        if not verdict.serves:
+            passed_over[verdict.kernel, verdict.reason].append(verdict.slot)
+    for (kernel, reason), names in passed_over.items():
+        scope = "" if len(names) == len(plan.kernels) else f" for {', '.join(names)}"
+        rows.append(("passed over", f"{kernel}{scope}: {reason}"))
+    return rows
+
+
+def plan_table(plan: StartPlan, address: str | None = None) -> str:
+    model, memory, usage = plan.model, plan.memory, plan.memory.fullest
+    kinds = filter(None, [model.spec.architecture, model.format_title, plan.devices.target.dtype])
+    sizes = (
+        f"weights {size_text(usage.weights)}, KV cache {size_text(memory.cache_bytes)} ({memory.cache_tokens:,} tokens)"
+    )
+    longest = (
+        ""
+        if plan.settings.max_model_len
+        else ", the longest that " + ("fits" if memory.context < model.spec.rotary.max_positions else "the model has")
+    )
+    rows = [
+        ("model", f"{plan.settings.model} ({', '.join(kinds)})"),
+        ("device", plan.devices.title + ("; kernels are expected there, not probed" if plan.devices.elsewhere else "")),
+        *_kernel_rows(plan),
+        ("memory", f"{sizes}, of {size_text(usage.budget.size)} {usage.budget.source}"),
+        (
+            "context",
+            f"{memory.context:,} tokens{longest}; room for {memory.cache_tokens / memory.context:,.1f} at once",
+        ),
+        *([("address", address)] if address else []),
+    ]
+    return f"firstlight {__version__}\n{table(rows, indent=2)}"
+
+
+def plan_json(plan: StartPlan) -> dict[str, Any]:
+    """Sizes are in bytes, for the fullest device."""
+    memory, usage, target = plan.memory, plan.memory.fullest, plan.devices.target
+    return {
+        "model": plan.settings.model,
+        "architecture": plan.model.spec.architecture,
+        "quantization": plan.model.format_title,
+        "dtype": target.dtype,
+        "device": target.device,
+        "device_name": plan.devices.title,
+        "devices": len(plan.devices.budgets),
+        "tensor_parallel_size": plan.settings.tensor_parallel_size,
+        "pipeline_parallel_size": plan.settings.pipeline_parallel_size,
+        "data_parallel_size": plan.settings.data_parallel_size,
+        "kernels": plan.kernels,
+        "kernels_probed": not plan.devices.elsewhere,
+        "passed_over": [dataclasses.asdict(verdict) for verdict in plan.verdicts if not verdict.serves],
+        "available_bytes_per_device": usage.budget.size,
+        "weight_bytes_per_device": usage.weights,
+        "working_bytes_per_device": usage.working,
+        "kv_cache_bytes_per_device": memory.cache_bytes,
+        "kv_cache_tokens": memory.cache_tokens,
+        "max_model_len": memory.context,
+        "max_concurrency": round(memory.cache_tokens / memory.context, 2),
+        "notices": plan.notices,
+    }

@@ -1,0 +1,64 @@
+"""From settings to a running engine."""
+
+import contextlib
+from dataclasses import dataclass
+from functools import partial
+
+from firstlight.config.settings import Settings
+from firstlight.console import log, size_text, start_logging
+from firstlight.engine.core import Engine
+from firstlight.frontend.intake import Intake
+from firstlight.frontend.text_kit import load_text_kit
+from firstlight.models.model import Model
+from firstlight.startup import ranks
+from firstlight.startup.plan import StartPlan, check_flags, draft_plan, refit, select_kernels
+from firstlight.startup.report import plan_table
+from firstlight.startup.source import Finder
+from firstlight.workers.base import Workers
+
+
+@dataclass(frozen=True)
+class Started:
+    plan: StartPlan
+    intake: Intake
+    engines: list[Engine]  # one a replica
+
+
+def _size_cache(plan: StartPlan, replicas: list[Workers]) -> StartPlan:
+    with_pictures = not plan.settings.skip_mm_profiling
+    plan = refit(plan, [footprint for replica in replicas for footprint in replica.profile(with_pictures)])
+    for replica in replicas:
+        replica.settle(plan.memory.capacity)
+    memory = plan.memory
+    sizes = size_text(memory.cache_bytes), f"{memory.cache_tokens:,}", f"{memory.context:,}"
+    log.info("After a trial step: KV cache %s (%s tokens), context %s tokens.", *sizes)
+    return plan
+
+
+def start(settings: Settings, address: str | None = None) -> Started:
+    start_logging(settings.log_level)
+    finder, pool, devices = Finder(settings), None, None
+    check_flags(settings, finder.declared)
+    ranks.check_extras(settings)
+    with contextlib.ExitStack() as on_failure:
+        if settings.distributed_executor_backend == "ray":
+            pool, devices = ranks.join_cluster(settings, Model(finder.declared).float_types)
+            on_failure.callback(pool.close)
+        if not finder.is_local:  # refuse what cannot work before a long download
+            devices = draft_plan(settings, finder.declared, devices=devices).devices
+        plan = draft_plan(settings, finder.with_weights(), devices=devices)
+        text = load_text_kit(settings, plan.source, finder.tokenizer_folder(), plan.model.spec.vocabulary)
+        plan = select_kernels(plan, partial(ranks.judge_on_nodes, plan, pool) if pool else None)
+        log.info("%s", plan_table(plan, address))
+        for notice in plan.notices:
+            log.warning("%s", notice)
+        if pool is None and (pool := ranks.start_processes(settings)):
+            on_failure.callback(pool.close)
+        replicas = ranks.load_replicas(plan, pool)
+        if plan.devices.target.device != "cpu":
+            plan = _size_cache(plan, replicas)
+        on_failure.pop_all()
+    if pool:
+        pool.serving = True
+    intake = Intake(settings, plan.model, plan.memory.context, text)
+    return Started(plan, intake, [Engine(replica, plan.limits, text, settings) for replica in replicas])
