@@ -26,10 +26,10 @@ from firstlight.doctor.rendering import as_json, as_text
 from firstlight.errors import RequestError, StartError
 from firstlight.frontend.parsers import tools
 from firstlight.frontend.parsers.reasoning import Reasoning
-from firstlight.frontend.parsers.reply import Expectation, ReplyParser
+from firstlight.frontend.parsers.reply import ParserConfig, ReplyParser
 from firstlight.server.app import POSTS
+from firstlight.server.openai.protocol import ChatBody
 from firstlight.server.parsing import decode
-from firstlight.server.protocol import ChatBody
 from firstlight.server.service import Service
 from firstlight.startup.start import start
 
@@ -115,7 +115,7 @@ def reply_target(data: bytes) -> None:
     choice, step, text = sum(data[:1]), 1 + sum(data[1:2]) % 9, data[2:].decode(errors="replace")
     style = (tools.HERMES, tools.LLAMA3, tools.FORCED_LIST, None)[choice % 4]
     named = "f" if style is None and choice & 16 else None
-    expected = Expectation(list(Reasoning)[choice % 3], style, frozenset("f"), named, parallel=bool(choice & 8))
+    expected = ParserConfig(list(Reasoning)[choice % 3], style, frozenset("f"), named, parallel=bool(choice & 8))
 
     def parsed(parts: list[str]) -> list[tuple[str, str]]:
         parser = ReplyParser(expected)

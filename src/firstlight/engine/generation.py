@@ -41,12 +41,14 @@ class Generation:
         )
         self.finish_reason: str | None = None
         self.timeline = Timeline(request.arrived)
-        self._lookup = PromptLookup(speculation) if speculation and not request.rules else None
-        self._constraint = Constraint(request.rules, text.tokenizer, text.vocabulary) if request.rules else None
+        self._lookup = PromptLookup(speculation) if speculation and not request.grammars else None
+        self._constraint = Constraint(request.grammars, text.tokenizer, text.vocabulary) if request.grammars else None
         self._error: Exception | None = None
         self._params, self._tokenizer = params, text.tokenizer
         self._seed = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little")
-        self._end_tokens = [] if params.ignore_eos and not (request.rules and request.rules.answer) else text.end_tokens
+        self._end_tokens = (
+            [] if params.ignore_eos and not (request.grammars and request.grammars.answer) else text.end_tokens
+        )
         self._stop_tokens = {*self._end_tokens, *(params.stop_token_ids or ())}
         self._rules: LogitRules | None = None
         if LogitRules.apply_to(params):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Rules:
+class Grammars:
     """One request's compiled grammars."""
 
     answer: "LLMatcher | None" = None  # for the whole answer
@@ -25,7 +25,7 @@ class Rules:
     trigger: str = ""  # opens a tool call, which may stand in for the answer
     call: "LLMatcher | None" = None  # for what follows the trigger
 
-    def forked(self) -> "Rules":
+    def forked(self) -> "Grammars":
         return dataclasses.replace(self, answer=self.answer and self.answer.deep_copy())
 
 
@@ -38,14 +38,14 @@ class _Phase(Enum):
 
 
 class Constraint:
-    """One choice's progress through its rules."""
+    """One choice's progress through its grammars."""
 
-    def __init__(self, rules: Rules, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._rules, self._tokenizer, self._words = rules.forked(), tokenizer, -(-vocabulary // 32)
-        self._matcher = self._rules.answer
-        self._phase = _Phase.THINKING if rules.reasoning is Reasoning.OPEN else _Phase.OPENING
-        self._think = tokenizer.token_id(OPEN) if rules.reasoning is Reasoning.MAY_OPEN else None
-        self._escape = tokenizer.token_id(rules.trigger)
+    def __init__(self, grammars: Grammars, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._grammars, self._tokenizer, self._words = grammars.forked(), tokenizer, -(-vocabulary // 32)
+        self._matcher = self._grammars.answer
+        self._phase = _Phase.THINKING if grammars.reasoning is Reasoning.OPEN else _Phase.OPENING
+        self._think = tokenizer.token_id(OPEN) if grammars.reasoning is Reasoning.MAY_OPEN else None
+        self._escape = tokenizer.token_id(grammars.trigger)
         self._recent = b""
 
     @property
@@ -54,7 +54,7 @@ class Constraint:
 
     @property
     def governs_the_end(self) -> bool:
-        return self._rules.answer is not None
+        return self._grammars.answer is not None
 
     def mask(self, end_tokens: list[int]) -> Array | None:
         """One bit a token, or None if any token may come."""
@@ -82,8 +82,8 @@ class Constraint:
             if self._after(CLOSE, token) is not None:
                 self._phase, self._think = _Phase.OPENING, None
         elif self._phase is _Phase.FREE:
-            if self._rules.call and (rest := self._after(self._rules.trigger, token)) is not None:
-                self._phase, self._matcher = _Phase.CALL, self._rules.call.deep_copy()
+            if self._grammars.call and (rest := self._after(self._grammars.trigger, token)) is not None:
+                self._phase, self._matcher = _Phase.CALL, self._grammars.call.deep_copy()
                 self._matcher.try_consume_tokens(self._tokenizer.encode(rest.decode(errors="ignore"), False))
         elif self._matcher:
             self._matcher.consume_token(token)  # an error shows in the next mask

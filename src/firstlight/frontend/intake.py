@@ -10,7 +10,7 @@ from firstlight.config.sampling import SamplingParams
 from firstlight.config.settings import Settings
 from firstlight.config.structure import StructuredOutputsParams
 from firstlight.errors import RequestError
-from firstlight.frontend.constraint import Rules
+from firstlight.frontend.constraint import Grammars
 from firstlight.frontend.grammar import GrammarCompiler, grammar_of
 from firstlight.frontend.messages import normalize, picture_sources, spell_out_pictures
 from firstlight.frontend.pictures.intake import vision_for, with_pictures
@@ -84,8 +84,8 @@ class Intake:
     def add_pictures(self, prompt: Prompt, sources: Sequence[object]) -> Prompt:
         return with_pictures(prompt, sources, self._model, self._settings, self.context) if sources else prompt
 
-    def rules(self, structure: StructuredOutputsParams | None) -> Rules | None:
-        return Rules(self.grammars.compile(grammar_of(structure), "structured_outputs")) if structure else None
+    def compile_structure(self, structure: StructuredOutputsParams | None) -> Grammars | None:
+        return Grammars(self.grammars.compile(grammar_of(structure), "structured_outputs")) if structure else None
 
     def request(
         self,
@@ -95,7 +95,7 @@ class Intake:
         *,
         stream: bool = False,
         priority: int = 0,
-        rules: Rules | None = None,
+        grammars: Grammars | None = None,
     ) -> Request:
         params = dataclasses.replace(params)  # checks it again, and keeps later changes out
         self._check_length(len(prompt.tokens), params)
@@ -107,7 +107,7 @@ class Intake:
         if priority and self._settings.scheduling_policy != "priority":
             raise RequestError("priority needs an engine started with --scheduling-policy priority.", "priority")
         room = self.context - len(prompt.tokens)
-        request = Request(request_id, prompt, params, room, stream, priority, rules=rules)
+        request = Request(request_id, prompt, params, room, stream, priority, grammars=grammars)
         if params.max_tokens is not None:
             request.max_tokens = min(room, params.max_tokens)
         if params.allowed_token_ids:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from firstlight.config.sampling import SamplingParams
-from firstlight.frontend.constraint import Rules
+from firstlight.frontend.constraint import Grammars
 from firstlight.ir.batch import Picture
 from firstlight.ir.floats import Array
 from firstlight.ir.ops import BLOCK_TOKENS
@@ -38,6 +38,6 @@ class Request:
     priority: int = 0
     allowed: Array | None = None  # a token mask
     bad_words: list[list[int]] = field(default_factory=list)
-    rules: Rules | None = None
+    grammars: Grammars | None = None
     visible: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser to find
     arrived: float = field(default_factory=time.monotonic)

@@ -150,10 +150,10 @@ class LLM:
             )
         each_priority = _one_each(priorities or 0, len(prompts), "priority")
         distinct = {id(item): item for item in each_params}
-        rules = {key: self._intake.rules(item.structured_outputs) for key, item in distinct.items()}
+        grammars = {key: self._intake.compile_structure(item.structured_outputs) for key, item in distinct.items()}
         answers: dict[Request, list[Delta]] = {
             self._intake.request(
-                str(next(self._ids)), prompt, own_params, priority=priority, rules=rules[id(own_params)]
+                str(next(self._ids)), prompt, own_params, priority=priority, grammars=grammars[id(own_params)]
             ): []
             for prompt, own_params, priority in zip(prompts, each_params, each_priority, strict=True)
         }

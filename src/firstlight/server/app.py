@@ -10,15 +10,16 @@ from starlette.types import ASGIApp
 
 from firstlight.errors import RequestError
 from firstlight.server.access import RequireKey
-from firstlight.server.anthropic import Messages
-from firstlight.server.chat import ChatCompletion
-from firstlight.server.completions import Completion
+from firstlight.server.anthropic.counting import count_tokens
+from firstlight.server.anthropic.reply import Messages
 from firstlight.server.endpoint import Endpoint, Handler
+from firstlight.server.openai.chat import ChatCompletion
+from firstlight.server.openai.completions import Completion
+from firstlight.server.openai.tokenization import detokenize, tokenize
 from firstlight.server.replies import Json, error_response, json_response
 from firstlight.server.request_ids import RequestIds
-from firstlight.server.responses import Responses
+from firstlight.server.responses.reply import Responses
 from firstlight.server.service import Service
-from firstlight.server.tokens import count_tokens, detokenize, tokenize
 from firstlight.version import __version__
 
 POSTS: dict[str, Handler] = {
@@ -59,7 +60,7 @@ def build_app(service: Service) -> ASGIApp:
     settings = service.settings
 
     async def health(_: Request) -> Response:
-        return Response(status_code=503 if service.bridge.failure else 200)
+        return Response(status_code=503 if service.async_engine.failure else 200)
 
     async def version(_: Request) -> Response:
         return json_response({"version": __version__})
@@ -67,10 +68,10 @@ def build_app(service: Service) -> ASGIApp:
     async def metrics(_: Request) -> Response:
         from firstlight.server.metrics import CONTENT_TYPE, render_metrics
 
-        return Response(render_metrics(service.model_name, service.bridge.engines), media_type=CONTENT_TYPE)
+        return Response(render_metrics(service.model_name, service.async_engine.engines), media_type=CONTENT_TYPE)
 
     async def load(_: Request) -> Response:
-        return json_response({"server_load": service.bridge.load})
+        return json_response({"server_load": service.async_engine.load})
 
     async def models(_: Request) -> Response:
         return json_response({"object": "list", "data": [_model_card(service, name) for name in settings.model_names]})

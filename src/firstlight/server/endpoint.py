@@ -1,4 +1,4 @@
-"""The life of one POST: read and check it off the event loop, answer it, and stop the moment its client leaves."""
+"""The life of one POST: read and check it off the event loop, answer it, and stop the payload its client leaves."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from firstlight.config import limits
 from firstlight.console import log
 from firstlight.errors import RequestError
 from firstlight.frontend.request import Request
-from firstlight.server.bridge import Answers
+from firstlight.server.async_engine import OutputStream
 from firstlight.server.parsing import decode
 from firstlight.server.replies import Events, Json, error_response, json_response
 from firstlight.server.service import Service
@@ -26,9 +26,9 @@ class Exchange(Protocol):
     requests: list[Request]
     streams: bool
 
-    async def reply(self, answers: Answers) -> Json: ...
+    async def reply(self, outputs: OutputStream) -> Json: ...
 
-    def events(self, answers: Answers) -> Events:
+    def events(self, outputs: OutputStream) -> Events:
         """The whole stream, with any error inside it."""
 
 
@@ -100,11 +100,11 @@ class Endpoint:
             if isinstance(exchange, dict):
                 response = json_response(exchange)
             else:
-                with service.bridge.submit(exchange.requests) as answers, service.traced(scope, answers):
+                with service.async_engine.submit(exchange.requests) as outputs, service.traced(scope, outputs):
                     if exchange.streams:
-                        await self._stream(exchange.events(answers), send)
+                        await self._stream(exchange.events(outputs), send)
                         return
-                    response = json_response(await exchange.reply(answers))
+                    response = json_response(await exchange.reply(outputs))
         except Exception as error:
             response = error_response(error, scope)
         await response(scope, receive, send)

@@ -8,10 +8,27 @@ import msgspec
 from firstlight.config import limits
 from firstlight.console import log
 from firstlight.errors import RequestError
-from firstlight.server.protocol import UNSUPPORTED
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 MOST_UNKNOWN_LOGGED = 100
+# Fields that other servers act on, and that would change the answer: refused, never ignored.
+UNSUPPORTED = {
+    "use_beam_search": "firstlight has no beam search; best_of is the nearest thing",
+    "logits_processors": "firstlight runs no plug-ins",
+    "chat_template": "the server's --chat-template sets the template",
+    "functions": "send tools",
+    "function_call": "send tool_choice",
+    "prompt_embeds": "send text or token ids",
+    "mm_processor_kwargs": "the server's --mm-processor-kwargs sets these",
+    "structural_tag": "use response_format or tools",
+    "suffix": "put the model's infilling tokens in the prompt",
+    "audio": "this server writes only text",
+    "web_search_options": "this server has no search",
+    "kv_transfer_params": "firstlight does not transfer caches",
+    "previous_response_id": "this server keeps no responses, so send the whole conversation as input",
+    "conversation": "this server keeps no conversations, so send the whole of it as input",
+    "background": "this server keeps no responses",
+}
 _logged: set[str] = set()
 
 

@@ -17,7 +17,7 @@ from firstlight.console import log
 from firstlight.errors import EngineError, RequestError
 from firstlight.server.address import BACKLOG, url_of
 from firstlight.server.app import build_app
-from firstlight.server.bridge import Bridge
+from firstlight.server.async_engine import AsyncEngine
 from firstlight.server.preflight import tls_context
 from firstlight.server.service import Service
 from firstlight.server.status_line import report_statistics
@@ -49,7 +49,7 @@ class _Server(uvicorn.Server):
         self._stop.set()
 
     def _cut_off(self) -> None:
-        self._service.bridge.end_all(RequestError("The server is shutting down.", status=503))
+        self._service.async_engine.end_all(RequestError("The server is shutting down.", status=503))
         asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._drop_connections)
 
     def _drop_connections(self) -> None:
@@ -58,8 +58,8 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         await self._stop.wait()
-        seconds = 0 if self._service.bridge.failure else self._service.settings.shutdown_timeout
-        if seconds and (load := self._service.bridge.load):
+        seconds = 0 if self._service.async_engine.failure else self._service.settings.shutdown_timeout
+        if seconds and (load := self._service.async_engine.load):
             log.info(
                 "Stopping. %d open requests have %g seconds to finish; a second signal ends them now.", load, seconds
             )
@@ -86,7 +86,7 @@ def _config(service: Service) -> uvicorn.Config:
 async def serve(started: Started, listener: socket.socket, stop: asyncio.Event | None = None) -> None:
     settings, stop = started.plan.settings, stop or asyncio.Event()
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(CHECKING_THREADS, "firstlight-check"))
-    service = Service(settings, started.intake, Bridge(started.engines, settings, stop.set))
+    service = Service(settings, started.intake, AsyncEngine(started.engines, settings, stop.set))
     server = _Server(_config(service), service, stop)
     reporting = None if settings.disable_log_stats else asyncio.create_task(report_statistics(started.engines))
     sys.setswitchinterval(SWITCH_SECONDS)
@@ -100,7 +100,7 @@ async def serve(started: Started, listener: socket.socket, stop: asyncio.Event |
             reporting.cancel()
         service.close()
         gc.unfreeze()
-    if failure := service.bridge.failure:
+    if failure := service.async_engine.failure:
         detail = failure if isinstance(failure, EngineError) else f"{type(failure).__name__}: {failure}"
         raise EngineError(f"The engine stopped. {detail}") from failure
 

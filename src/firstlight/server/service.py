@@ -11,12 +11,12 @@ from firstlight.config import limits
 from firstlight.config.settings import Settings
 from firstlight.errors import RequestError
 from firstlight.frontend.intake import Intake
-from firstlight.server.bridge import Answers, Bridge
+from firstlight.server.async_engine import AsyncEngine, OutputStream
 
 
 class Service:
-    def __init__(self, settings: Settings, intake: Intake, bridge: Bridge) -> None:
-        self.settings, self.intake, self.bridge = settings, intake, bridge
+    def __init__(self, settings: Settings, intake: Intake, async_engine: AsyncEngine) -> None:
+        self.settings, self.intake, self.async_engine = settings, intake, async_engine
         self.model_name = settings.model_names[0]
         self.started = int(time.time())
         self._held_bytes = 0
@@ -42,10 +42,10 @@ class Service:
         finally:
             self._held_bytes -= size
 
-    def traced(self, scope: Scope, answers: Answers) -> contextlib.AbstractContextManager[None]:
-        return self._tracer.span(dict(Headers(scope=scope)), answers) if self._tracer else contextlib.nullcontext()
+    def traced(self, scope: Scope, outputs: OutputStream) -> contextlib.AbstractContextManager[None]:
+        return self._tracer.span(dict(Headers(scope=scope)), outputs) if self._tracer else contextlib.nullcontext()
 
     def close(self) -> None:
-        self.bridge.close()
+        self.async_engine.close()
         if self._tracer:
             self._tracer.close()

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 if TYPE_CHECKING:
-    from firstlight.server.bridge import Answers
+    from firstlight.server.async_engine import OutputStream
 
 EXPORT_SECONDS = 2
 
@@ -30,12 +30,12 @@ def _exporter(endpoint: str) -> SpanExporter:
     return http.OTLPSpanExporter(endpoint, timeout=EXPORT_SECONDS)
 
 
-def _attributes(answers: "Answers") -> dict[str, str | float]:
-    first, timelines = answers.requests[0], answers.timelines
+def _attributes(outputs: "OutputStream") -> dict[str, str | float]:
+    first, timelines = outputs.requests[0], outputs.timelines
     attributes: dict[str, str | float] = {
         "gen_ai.request.id": first.id,
-        "gen_ai.usage.prompt_tokens": sum(len(request.prompt.tokens) for request in answers.requests),
-        "gen_ai.usage.completion_tokens": answers.generated,
+        "gen_ai.usage.prompt_tokens": sum(len(request.prompt.tokens) for request in outputs.requests),
+        "gen_ai.usage.completion_tokens": outputs.generated,
         "gen_ai.request.max_tokens": first.max_tokens,
         **{f"gen_ai.request.{name}": getattr(first.params, name) for name in ("temperature", "top_p", "n")},
     }
@@ -54,16 +54,16 @@ class Tracer:
         self._tracer, self._model_name = self._provider.get_tracer("firstlight"), model_name
 
     @contextmanager
-    def span(self, headers: dict[str, str], answers: "Answers") -> Iterator[None]:
+    def span(self, headers: dict[str, str], outputs: "OutputStream") -> Iterator[None]:
         span = self._tracer.start_span(
             "llm_request", TraceContextTextMapPropagator().extract(headers), trace.SpanKind.SERVER
         )
         try:
             yield
         finally:
-            span.set_attributes(_attributes(answers) | {"gen_ai.response.model": self._model_name})
-            if answers.unfinished or answers.error:
-                span.set_status(trace.StatusCode.ERROR, "failed" if answers.error else "the client left")
+            span.set_attributes(_attributes(outputs) | {"gen_ai.response.model": self._model_name})
+            if outputs.unfinished or outputs.error:
+                span.set_status(trace.StatusCode.ERROR, "failed" if outputs.error else "the client left")
             span.end()
 
     def close(self) -> None:

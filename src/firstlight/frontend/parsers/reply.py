@@ -21,7 +21,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Expectation:
+class ParserConfig:
     reasoning: Reasoning = Reasoning.OFF
     style: ToolFormat | None = None  # None if the reply holds no calls to find
     tools: frozenset[str] = frozenset()
@@ -39,7 +39,7 @@ def _string(raw: list[str]) -> str | None:
 
 
 class ReplyParser:
-    def __init__(self, expected: Expectation) -> None:
+    def __init__(self, expected: ParserConfig) -> None:
         self.calls = 0
         self.call_is_open = False
         self._expected = expected

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from firstlight.config.sampling import SamplingParams
 from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
-from firstlight.frontend.constraint import Rules
+from firstlight.frontend.constraint import Grammars
 from firstlight.frontend.request import Prompt, Request
 from firstlight.offline.outputs import logprob_map
-from firstlight.server.bridge import Answers
-from firstlight.server.protocol import GenerationBody, StreamOptions
+from firstlight.server.async_engine import OutputStream
+from firstlight.server.openai.protocol import GenerationBody, StreamOptions
 from firstlight.server.replies import DONE, Events, Json, error_body, event
 from firstlight.server.service import Service
 from firstlight.version import __version__
@@ -36,7 +36,7 @@ class OpenAiExchange(ABC):
         reply_id: str,
         prompts: list[Prompt],
         params: SamplingParams,
-        rules: Rules | None,
+        grammars: Grammars | None,
     ) -> None:
         self.streams, self._choices = bool(body.stream), params.n
         if body.best_of not in (None, params.n):
@@ -50,7 +50,7 @@ class OpenAiExchange(ABC):
                 params,
                 stream=self.streams,
                 priority=body.priority or 0,
-                rules=rules,
+                grammars=grammars,
             )
             for prompt in prompts
         ]
@@ -79,19 +79,19 @@ class OpenAiExchange(ABC):
         """Further fields at the top of the reply, or of the first chunk."""
         return {}
 
-    async def reply(self, answers: Answers) -> Json:
-        deltas = self._best([self.count(delta) async for delta in answers])
+    async def reply(self, outputs: OutputStream) -> Json:
+        deltas = self._best([self.count(delta) async for delta in outputs])
         choices = [self.whole_choice(delta) for delta in deltas]
         reply = self._envelope | {"object": self.reply_object, "choices": choices, "usage": self._usage()}
         return reply | self.extras(deltas[0])
 
-    async def events(self, answers: Answers) -> Events:
+    async def events(self, outputs: OutputStream) -> Events:
         options = self._options.stream_options or StreamOptions()
         if self._settings.enable_force_include_usage:
             options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         envelope, opened = self._envelope | {"object": self.chunk_object}, False
         try:
-            async for delta in answers:
+            async for delta in outputs:
                 for choice in self.choice_pieces(self.count(delta)):
                     chunk = envelope | {"choices": [choice]} | ({} if opened else self.extras(delta))
                     opened = True

@@ -6,14 +6,14 @@ from typing import Any
 
 from firstlight.config.structure import StructuredOutputsParams
 from firstlight.errors import RequestError
-from firstlight.frontend.constraint import Rules
+from firstlight.frontend.constraint import Grammars
 from firstlight.frontend.grammar import grammar_of
 from firstlight.frontend.messages import normalize
 from firstlight.frontend.parsers import tools
 from firstlight.frontend.parsers.reasoning import CLOSE, OPEN, Reasoning, reasoning_after
-from firstlight.frontend.parsers.reply import Expectation
+from firstlight.frontend.parsers.reply import ParserConfig
 from firstlight.frontend.request import Prompt
-from firstlight.server.protocol import ChatBody, NamedChoice
+from firstlight.server.openai.protocol import ChatBody, NamedChoice
 from firstlight.server.service import Service
 
 MARKERS = (OPEN, CLOSE, tools.HERMES.opener, tools.HERMES.closer)
@@ -22,8 +22,8 @@ MARKERS = (OPEN, CLOSE, tools.HERMES.opener, tools.HERMES.closer)
 @dataclass(frozen=True)
 class Conversation:
     prompt: Prompt
-    rules: Rules | None
-    expected: Expectation
+    grammars: Grammars | None
+    expected: ParserConfig
 
 
 def _own_format(service: Service) -> tools.ToolFormat | None:
@@ -68,11 +68,13 @@ def render_prompt(service: Service, body: ChatBody, limited: bool = True) -> Pro
     )
 
 
-def _with_tools(service: Service, body: ChatBody, rules: Rules, expected: Expectation) -> tuple[Rules, Expectation]:
+def _with_tools(
+    service: Service, body: ChatBody, grammars: Grammars, expected: ParserConfig
+) -> tuple[Grammars, ParserConfig]:
     offered, choice = tools.read_tools(body.tools or []), body.tool_choice or "auto"
     compile_grammar, parallel = service.intake.grammars.compile, body.parallel_tool_calls is not False
     if choice == "none" or (choice == "auto" and not offered):
-        return rules, expected
+        return grammars, expected
     if not offered:
         raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
     expected = dataclasses.replace(expected, tools=frozenset(tool.name for tool in offered), parallel=parallel)
@@ -83,22 +85,22 @@ def _with_tools(service: Service, body: ChatBody, rules: Rules, expected: Expect
                 f"tool_choice names {choice.function.name!r:.100}, which is not in tools.", "tool_choice"
             )
         answer = compile_grammar(tools.arguments_grammar(named), "tools")
-        return dataclasses.replace(rules, answer=answer), dataclasses.replace(expected, named=named.name)
+        return dataclasses.replace(grammars, answer=answer), dataclasses.replace(expected, named=named.name)
     if choice == "required":
         answer = compile_grammar(tools.required_grammar(offered, parallel), "tools")
-        return dataclasses.replace(rules, answer=answer), dataclasses.replace(expected, style=tools.FORCED_LIST)
+        return dataclasses.replace(grammars, answer=answer), dataclasses.replace(expected, style=tools.FORCED_LIST)
     style = _own_format(service)
     if style is None or not service.settings.enable_auto_tool_choice:
         reason = "it is switched off" if style else "this model's chat template shows no format of calls that is known"
         fix = 'Use "required" or name a function, or start the server with --tool-call-parser.'
         raise RequestError(f'tool_choice "auto" is not available: {reason}. {fix}', "tool_choice")
     trigger, grammar = (
-        tools.strict_grammar(offered, style) if rules.answer or any(tool.strict for tool in offered) else ("", "")
+        tools.strict_grammar(offered, style) if grammars.answer or any(tool.strict for tool in offered) else ("", "")
     )
-    if rules.answer and service.intake.tokenizer.token_id(trigger) is None:
+    if grammars.answer and service.intake.tokenizer.token_id(trigger) is None:
         raise RequestError('With this model, structured output needs a tool_choice other than "auto".', "tool_choice")
     call = compile_grammar(grammar, "tools") if grammar else None
-    return dataclasses.replace(rules, trigger=trigger, call=call), dataclasses.replace(expected, style=style)
+    return dataclasses.replace(grammars, trigger=trigger, call=call), dataclasses.replace(expected, style=style)
 
 
 def prepare(service: Service, body: ChatBody, structure: StructuredOutputsParams | None) -> Conversation:
@@ -106,7 +108,7 @@ def prepare(service: Service, body: ChatBody, structure: StructuredOutputsParams
     continued = normalize(body.messages[-1:])[0]["content"] if body.continue_final_message else ""
     reasoning = reasoning_after(prompt.text or "", str(continued)) if _reasons(service) else Reasoning.OFF
     answer = service.intake.grammars.compile(grammar_of(structure), "structured_outputs") if structure else None
-    rules, expected = _with_tools(
-        service, body, Rules(answer, reasoning), Expectation(reasoning, verbatim=bool(answer))
+    grammars, expected = _with_tools(
+        service, body, Grammars(answer, reasoning), ParserConfig(reasoning, verbatim=bool(answer))
     )
-    return Conversation(prompt, rules if rules.answer or rules.call else None, expected)
+    return Conversation(prompt, grammars if grammars.answer or grammars.call else None, expected)

@@ -1,4 +1,4 @@
-"""A chat reply as a row of blocks, which is how Anthropic's API and the Responses API both see it."""
+"""A chat reply as a list of content blocks, which is how Anthropic's API and the Responses API both see it."""
 
 import uuid
 from abc import abstractmethod
@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 
 from firstlight.engine.delta import Delta
-from firstlight.server.bridge import Answers
-from firstlight.server.chat import ChatCompletion
+from firstlight.server.async_engine import OutputStream
+from firstlight.server.openai.chat import ChatCompletion
 from firstlight.server.replies import Events, Json, event
 
 
 @dataclass
-class Block:
+class ContentBlock:
     index: int
     kind: str  # reasoning, content or call
     name: str  # of the function
@@ -24,10 +24,10 @@ class Block:
         return "".join(self.parts)
 
 
-class BlockExchange(ChatCompletion):
-    """A subclass translates its request into a chat request, and says what each moment of the reply looks like."""
+class ContentBlockExchange(ChatCompletion):
+    """A subclass translates its request into a chat request, and says what each event of the reply looks like."""
 
-    blocks: list[Block]
+    blocks: list[ContentBlock]
 
     @abstractmethod
     def whole(self, last: Delta) -> Json: ...
@@ -36,13 +36,13 @@ class BlockExchange(ChatCompletion):
     def on_start(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def on_open(self, block: Block) -> Iterator[Json]: ...
+    def on_open(self, block: ContentBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def on_text(self, block: Block, text: str) -> Json: ...
+    def on_text(self, block: ContentBlock, text: str) -> Json: ...
 
     @abstractmethod
-    def on_close(self, block: Block) -> Iterator[Json]: ...
+    def on_close(self, block: ContentBlock) -> Iterator[Json]: ...
 
     @abstractmethod
     def on_end(self, last: Delta) -> Iterator[Json]: ...
@@ -55,35 +55,37 @@ class BlockExchange(ChatCompletion):
             goes_on = piece.kind == "arguments" or (self.blocks and piece.kind == self.blocks[-1].kind != "call")
             if not goes_on:
                 yield from self.on_close(self.blocks[-1]) if self.blocks else ()
-                self.blocks.append(Block(len(self.blocks), piece.kind, piece.text if piece.kind == "call" else ""))
+                self.blocks.append(
+                    ContentBlock(len(self.blocks), piece.kind, piece.text if piece.kind == "call" else "")
+                )
                 yield from self.on_open(self.blocks[-1])
             if piece.kind != "call":
                 self.blocks[-1].parts.append(piece.text)
                 yield self.on_text(self.blocks[-1], piece.text)
 
-    async def reply(self, answers: Answers) -> Json:
+    async def reply(self, outputs: OutputStream) -> Json:
         self.blocks = []
-        (delta,) = [delta async for delta in answers]
+        (delta,) = [delta async for delta in outputs]
         list(self._absorb(delta))
         return self.whole(delta)
 
-    async def _moments(self, answers: Answers) -> AsyncIterator[Json]:
+    async def _payloads(self, outputs: OutputStream) -> AsyncIterator[Json]:
         self.blocks, started = [], False
         try:
-            async for delta in answers:
+            async for delta in outputs:
                 self.cached[delta.request] = delta.cached_tokens
-                moments = [*(() if started else self.on_start()), *self._absorb(delta)]
+                payloads = [*(() if started else self.on_start()), *self._absorb(delta)]
                 started = True
                 if delta.finish_reason:
-                    moments += [*(self.on_close(self.blocks[-1]) if self.blocks else ()), *self.on_end(delta)]
-                for moment in moments:
-                    yield moment
+                    payloads += [*(self.on_close(self.blocks[-1]) if self.blocks else ()), *self.on_end(delta)]
+                for payload in payloads:
+                    yield payload
         except Exception as error:
             yield self.on_error(error)
 
-    async def events(self, answers: Answers) -> Events:
-        async for moment in self._moments(answers):
-            yield event(self.numbered(moment), moment["type"])
+    async def events(self, outputs: OutputStream) -> Events:
+        async for payload in self._payloads(outputs):
+            yield event(self.numbered(payload), payload["type"])
 
-    def numbered(self, moment: Json) -> Json:
-        return moment
+    def numbered(self, payload: Json) -> Json:
+        return payload

@@ -6,8 +6,8 @@ from typing import Any
 
 from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
-from firstlight.server.anthropic_request import as_chat
-from firstlight.server.blocks import Block, BlockExchange
+from firstlight.server.anthropic.request import as_chat
+from firstlight.server.openai.content_blocks import ContentBlock, ContentBlockExchange
 from firstlight.server.replies import Json, anthropic_error_body
 from firstlight.server.service import Service
 
@@ -27,7 +27,7 @@ def _input(arguments: str) -> Any:
     return parsed if isinstance(parsed, dict) else {}
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind == "call":
         return {"type": "tool_use", "id": f"toolu_{block.key}", "name": block.name, "input": _input(block.text)}
     if block.kind == "reasoning":
@@ -35,7 +35,7 @@ def _content(block: Block) -> Json:
     return {"type": "text", "text": block.text}
 
 
-class Messages(BlockExchange):
+class Messages(ContentBlockExchange):
     def __init__(self, service: Service, fields: Json, request_id: str) -> None:
         if fields.get("max_tokens") is None:
             raise RequestError("max_tokens is required.", "max_tokens")
@@ -66,14 +66,14 @@ class Messages(BlockExchange):
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._counts()}
         yield {"type": "message_start", "message": self._head | empty}
 
-    def on_open(self, block: Block) -> Iterator[Json]:
+    def on_open(self, block: ContentBlock) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
 
-    def on_text(self, block: Block, text: str) -> Json:
+    def on_text(self, block: ContentBlock, text: str) -> Json:
         kind, key = DELTAS[block.kind]
         return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
-    def on_close(self, block: Block) -> Iterator[Json]:
+    def on_close(self, block: ContentBlock) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}
 
     def on_end(self, last: Delta) -> Iterator[Json]:

@@ -7,10 +7,10 @@ from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
 from firstlight.frontend.messages import normalize
 from firstlight.frontend.parsers.reply import Piece, ReplyParser
-from firstlight.server.conversation import MARKERS, prepare
-from firstlight.server.openai import OpenAiExchange, floored
+from firstlight.server.openai.conversation import MARKERS, prepare
+from firstlight.server.openai.exchange import OpenAiExchange, floored
+from firstlight.server.openai.protocol import ChatBody
 from firstlight.server.parsing import convert
-from firstlight.server.protocol import ChatBody
 from firstlight.server.replies import Json
 from firstlight.server.service import Service
 
@@ -29,7 +29,7 @@ class ChatCompletion(OpenAiExchange):
             settled["max_tokens"] = body.max_completion_tokens
         params = body.sampling({"max_tokens": None} | service.intake.defaults, **settled)
         conversation = prepare(service, body, body.structure())
-        super().__init__(service, body, f"chatcmpl-{request_id}", [conversation.prompt], params, conversation.rules)
+        super().__init__(service, body, f"chatcmpl-{request_id}", [conversation.prompt], params, conversation.grammars)
         self.requests[0].visible = frozenset(filter(None, map(self.tokenizer.token_id, MARKERS)))
         self._expected = conversation.expected
         self._parsers: dict[int, ReplyParser] = {}

@@ -19,7 +19,7 @@ STOP_SECONDS = 2
 QUIET_SECONDS = 1  # with no request, after which freed memory goes back to the system
 
 
-class Answers:
+class OutputStream:
     """The deltas of one HTTP request. Unread ones merge, so a slow reader holds up nobody and piles up nothing."""
 
     def __init__(self, requests: list[Request]) -> None:
@@ -57,7 +57,7 @@ class Answers:
                 yield delta
 
 
-class Bridge:
+class AsyncEngine:
     """Create and use it on the event loop's thread. `on_failure` is called there if an engine dies."""
 
     def __init__(self, engines: list[Engine], settings: Settings, on_failure: Callable[[], None]) -> None:
@@ -65,7 +65,7 @@ class Bridge:
         self.engines = engines
         self.failure: BaseException | None = None
         self._settings, self._on_failure = settings, on_failure
-        self._open: dict[Request, Answers] = {}
+        self._open: dict[Request, OutputStream] = {}
         self._sequences = self._tokens = self._picture_bytes = 0
         self._refusal: Exception | None = None
         self._router = Router(len(engines))
@@ -84,10 +84,10 @@ class Bridge:
         return len(self._open)
 
     @contextmanager
-    def submit(self, requests: list[Request]) -> Iterator[Answers]:
+    def submit(self, requests: list[Request]) -> Iterator[OutputStream]:
         """Leaving the block aborts whatever has not finished."""
-        answers = Answers(requests)
-        sequences, tokens = answers.unfinished, sum(len(item.prompt.tokens) * item.params.n for item in requests)
+        outputs = OutputStream(requests)
+        sequences, tokens = outputs.unfinished, sum(len(item.prompt.tokens) * item.params.n for item in requests)
         picture_bytes = sum(picture.pixels.nbytes for item in requests for picture in item.prompt.pictures)
         if picture_bytes and self._picture_bytes and self._picture_bytes + picture_bytes > limits.QUEUED_PICTURE_BYTES:
             raise RequestError("The queue is full of pictures. Try again shortly.", status=429)
@@ -96,17 +96,17 @@ class Bridge:
         if self._tidying:
             self._tidying.cancel()
         for request in requests:
-            self._open[request] = answers
+            self._open[request] = outputs
             self._loops[self._router.assign(request)].add(request)
         try:
-            yield answers
+            yield outputs
         finally:
             self._sequences, self._tokens = self._sequences - sequences, self._tokens - tokens
             self._picture_bytes -= picture_bytes
             for request in requests:
                 del self._open[request]
                 replica = self._router.release(request)
-                if answers.unfinished:
+                if outputs.unfinished:
                     self._loops[replica].abort(request)
             if not self._open:
                 self._tidying = asyncio.get_running_loop().call_later(QUIET_SECONDS, return_free_memory)
@@ -114,8 +114,8 @@ class Bridge:
     def end_all(self, error: Exception) -> None:
         """Answer every open request, and every later one, with this error."""
         self._refusal = self._refusal or error
-        for answers in self._open.values():
-            answers.fail(error)
+        for outputs in self._open.values():
+            outputs.fail(error)
 
     def close(self) -> None:
         for loop in self._loops:
@@ -136,8 +136,8 @@ class Bridge:
 
     def _deliver(self, deltas: list[Delta]) -> None:
         for delta in deltas:
-            if answers := self._open.get(delta.request):
-                answers.put(delta)
+            if outputs := self._open.get(delta.request):
+                outputs.put(delta)
 
     def _fail(self, error: BaseException) -> None:
         self.failure = self.failure or error

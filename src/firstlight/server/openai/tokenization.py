@@ -2,10 +2,9 @@
 
 import msgspec
 
-from firstlight.server.anthropic_request import as_chat
-from firstlight.server.conversation import render_prompt
+from firstlight.server.openai.conversation import render_prompt
+from firstlight.server.openai.protocol import ChatBody
 from firstlight.server.parsing import convert
-from firstlight.server.protocol import ChatBody
 from firstlight.server.replies import Json
 from firstlight.server.service import Service
 
@@ -43,9 +42,3 @@ def detokenize(service: Service, fields: Json, _: str) -> Json:
     service.check_model(body.model)
     service.intake.check_tokens(body.tokens, "tokens")
     return {"prompt": service.intake.tokenizer.decode(body.tokens)}
-
-
-def count_tokens(service: Service, fields: Json, _: str) -> Json:
-    body = convert(as_chat(fields), ChatBody)
-    service.check_model(body.model)
-    return {"input_tokens": len(render_prompt(service, body, limited=False).tokens)}

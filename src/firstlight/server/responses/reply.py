@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from firstlight.engine.delta import Delta
 from firstlight.frontend.parsers.reasoning import CLOSE
-from firstlight.server.blocks import Block, BlockExchange
+from firstlight.server.openai.content_blocks import ContentBlock, ContentBlockExchange
 from firstlight.server.replies import Json, error_body
-from firstlight.server.responses_request import as_chat
+from firstlight.server.responses.request import as_chat
 from firstlight.server.service import Service
 
 ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "text", "reasoning", "truncation")
@@ -16,12 +16,12 @@ STREAMS = {"reasoning": "reasoning_text", "content": "output_text", "call": "fun
 PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     part: Json = {"type": STREAMS[block.kind], "text": block.text}
     return part | ({"annotations": [], "logprobs": []} if block.kind == "content" else {})
 
 
-def _item(block: Block, status: str) -> Json:
+def _item(block: ContentBlock, status: str) -> Json:
     item, parts = (
         {"id": f"{PREFIXES[block.kind]}_{block.key}", "status": status},
         [] if status == "in_progress" else [_part(block)],
@@ -38,12 +38,12 @@ def _item(block: Block, status: str) -> Json:
     return item | {"type": "message", "role": "assistant", "content": parts}
 
 
-def _place(block: Block) -> Json:
+def _place(block: ContentBlock) -> Json:
     place = {"item_id": f"{PREFIXES[block.kind]}_{block.key}", "output_index": block.index}
     return place | ({} if block.kind == "call" else {"content_index": 0})
 
 
-class Responses(BlockExchange):
+class Responses(ContentBlockExchange):
     def __init__(self, service: Service, fields: Json, request_id: str) -> None:
         super().__init__(service, as_chat(fields), request_id)
         self._numbers = itertools.count()
@@ -91,15 +91,15 @@ class Responses(BlockExchange):
         for kind in ("created", "in_progress"):
             yield {"type": f"response.{kind}", "response": self._head | {"status": "in_progress", "output": []}}
 
-    def on_open(self, block: Block) -> Iterator[Json]:
+    def on_open(self, block: ContentBlock) -> Iterator[Json]:
         yield {"type": "response.output_item.added", "output_index": block.index, "item": _item(block, "in_progress")}
         if block.kind != "call":
             yield {"type": "response.content_part.added", "part": _part(block)} | _place(block)
 
-    def on_text(self, block: Block, text: str) -> Json:
+    def on_text(self, block: ContentBlock, text: str) -> Json:
         return {"type": f"response.{STREAMS[block.kind]}.delta", "delta": text, "logprobs": []} | _place(block)
 
-    def on_close(self, block: Block) -> Iterator[Json]:
+    def on_close(self, block: ContentBlock) -> Iterator[Json]:
         whole: Json = (
             {"arguments": block.text, "name": block.name}
             if block.kind == "call"
@@ -124,5 +124,5 @@ class Responses(BlockExchange):
             "error": details,
         }
 
-    def numbered(self, moment: Json) -> Json:
-        return moment | {"sequence_number": next(self._numbers)}
+    def numbered(self, payload: Json) -> Json:
+        return payload | {"sequence_number": next(self._numbers)}

@@ -6,9 +6,9 @@ from typing import Any
 from firstlight.config import limits
 from firstlight.engine.delta import Delta, Scored
 from firstlight.errors import RequestError
-from firstlight.server.openai import OpenAiExchange, floored
+from firstlight.server.openai.exchange import OpenAiExchange, floored
+from firstlight.server.openai.protocol import CompletionBody
 from firstlight.server.parsing import convert
-from firstlight.server.protocol import CompletionBody
 from firstlight.server.replies import Json
 from firstlight.server.service import Service
 
@@ -38,7 +38,9 @@ class Completion(OpenAiExchange):
         prompts = [
             intake.prompt(item, body.add_special_tokens is not False, body.truncate_prompt_tokens) for item in contents
         ]
-        super().__init__(service, body, f"cmpl-{request_id}", prompts, params, intake.rules(body.structure()))
+        super().__init__(
+            service, body, f"cmpl-{request_id}", prompts, params, intake.compile_structure(body.structure())
+        )
         self._offsets: dict[int, int] = {}  # by choice: the characters that its tokens so far stand for
 
     def whole_choice(self, delta: Delta) -> Json:

@@ -1,0 +1,1 @@
+"""OpenAI's completion routes and vLLM's additions. The other APIs are translated into its chat route."""
