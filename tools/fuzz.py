@@ -24,9 +24,11 @@ from firstlight.config.resolve import resolve
 from firstlight.doctor.logs.diagnosis import diagnose
 from firstlight.doctor.rendering import as_json, as_text
 from firstlight.errors import RequestError, StartError
-from firstlight.frontend.parsers import tools
-from firstlight.frontend.parsers.reasoning import Reasoning
+from firstlight.frontend.parsers import harmony
+from firstlight.frontend.parsers.formats import FORCED_LIST, HARMONY, TOOL_FORMATS, ReplyFormat, reply_format
+from firstlight.frontend.parsers.reasoning import THINK, Reasoning
 from firstlight.frontend.parsers.reply import ParserConfig, ReplyParser
+from firstlight.frontend.parsers.tools import Tool
 from firstlight.server.app import POSTS
 from firstlight.server.openai.protocol import ChatBody
 from firstlight.server.parsing import decode
@@ -35,6 +37,7 @@ from firstlight.startup.start import start
 
 Target = Callable[[bytes], None]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "pattern": "b+"}}, "required": ["a"]}
+TYPED = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": ["array", "null"]}}}
 FUNCTION = {"name": "f", "parameters": SCHEMA, "arguments": "{}", "strict": True}
 TURNS = [
     {"role": "user", "content": [{"type": "text", "text": "a"}]},
@@ -44,6 +47,7 @@ REQUESTS: list[dict[str, Any]] = [
     {"prompt": ["a", [1, 2]], "n": 2, "seed": 1, "stop": ["b"], "logprobs": 1, "echo": True, "logit_bias": {"5": 1}},
     {"prompt": "a", "tokens": [1], "bad_words": ["b"], "top_k": 3, "min_p": 0.1, "guided_grammar": 'root ::= "a" [b]*'},
     {"messages": TURNS, "tools": [{"type": "function", "function": FUNCTION}], "tool_choice": "required"},
+    {"messages": TURNS, "tools": [{"type": "function", "function": FUNCTION | {"parameters": TYPED}}]},
     {"messages": TURNS, "max_tokens": 2, "tools": [{"name": "f", "input_schema": SCHEMA}], "system": "s"},
     {"messages": TURNS[:1], "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
     {"input": [TURNS[0], {"type": "function_call", "name": "f"}], "tools": [{"type": "function", **FUNCTION}]},
@@ -60,11 +64,35 @@ which is larger than the available KV cache memory (1.2 GiB). Based on the avail
 maximum model length is 112.
 ImportError: libcudart.so.12: cannot open shared object file: No such file or directory
 """
+FORMATS = [
+    *(reply_format("", "", name, None) for name in TOOL_FORMATS),
+    *(reply_format("", "", *names) for names in (("hermes", "qwen3"), ("qwen3_xml", "qwen3"), ("gemma4", "gemma4"))),
+    ReplyFormat(FORCED_LIST, THINK),
+    ReplyFormat(None, THINK),
+]
+HIDDEN = (*harmony.MARKERS, *TOOL_FORMATS["gemma4"].markers)
+HARMONY_REPLY = (
+    "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b<|end|>"
+    '<|start|>assistant to=functions.f<|channel|>commentary <|constrain|>json<|message|>{"a": 1}<|call|>'
+)
+
+
+def _reply(form: ReplyFormat) -> str:
+    reasoning = form.reasoning or THINK
+    call = (form.tools or FORCED_LIST).write("f", {"a": '"', "b": [{"c": None}, 1.5]})
+    return f"{reasoning.opener}{reasoning.label}\na{reasoning.closer} b {call}"
+
+
 SEEDS = {
-    "request": [bytes([route]) + json.dumps(body).encode() for route in range(len(POSTS)) for body in REQUESTS],
+    "request": [
+        bytes([first]) + json.dumps(body).encode()
+        for first in range(len(POSTS) * len(TOOL_FORMATS))
+        for body in REQUESTS
+    ],
     "reply": [
-        bytes([style, 3]) + b'<think>a</think> b <tool_call>\n{"name": "f", "arguments": {"a": ["\\""]}}</tool_call>'
-        for style in range(24)
+        bytes([place, options, 3]) + (HARMONY_REPLY if form.tools is HARMONY else _reply(form)).encode()
+        for place, form in enumerate(FORMATS)
+        for options in (1, 13, 73, 80)
     ],
     "log": [LOG.encode(), LOG.encode("utf-16")],
     "header": [json.dumps(HEADER).encode()],
@@ -100,26 +128,31 @@ def mutate_json(data: bytes, most: int, seed: int) -> bytes:
 
 
 def request_target(model: str) -> Target:
-    started = start(resolve({"model": model, "max_model_len": 512, "tool_call_parser": "hermes", "log_level": "error"}))
+    started = start(resolve({"model": model, "max_model_len": 512, "log_level": "error"}))
     service, handlers = Service(started.plan.settings, started.intake, None), list(POSTS.values())
 
     def run(data: bytes) -> None:
+        form, route = divmod(sum(data[:1]), len(handlers))
+        started.intake.reply_format = FORMATS[form % len(FORMATS)]
         with contextlib.suppress(RequestError):
-            handlers[sum(data[:1]) % len(handlers)](service, decode(data[1:]), "id")
+            handlers[route](service, decode(data[1:]), "id")
 
     return run
 
 
 def reply_target(data: bytes) -> None:
-    """Wherever a reply is cut, it must parse alike."""
-    choice, step, text = sum(data[:1]), 1 + sum(data[1:2]) % 9, data[2:].decode(errors="replace")
-    style = (tools.HERMES, tools.LLAMA3, tools.FORCED_LIST, None)[choice % 4]
-    named = "f" if style is None and choice & 16 else None
-    expected = ParserConfig(list(Reasoning)[choice % 3], style, frozenset("f"), named, parallel=bool(choice & 8))
+    """Wherever a reply is cut, it must parse alike, and arguments that were rewritten must be JSON."""
+    form, options, text = FORMATS[sum(data[:1]) % len(FORMATS)], sum(data[1:2]), data[3:].decode(errors="replace")
+    step, tools = 1 + sum(data[2:3]) % 9, {"f": Tool("f", TYPED, strict=bool(options & 4))}
+    named = "f" if form.tools is None and options & 16 else None
+    config = ParserConfig(form, list(Reasoning)[options % 3], tools, named, bool(options & 8), bool(options & 32))
 
     def parsed(parts: list[str]) -> list[tuple[str, str]]:
-        parser = ReplyParser(expected)
+        parser = ReplyParser(config, HIDDEN if options & 64 else ())
         pieces = [piece for part in parts for piece in parser.feed(part, False)] + parser.feed("", True)
+        if form.tools is TOOL_FORMATS["gemma4"] and parser.made_calls and config.parallel and len(text) < 500:
+            last = max(place for place, piece in enumerate(pieces) if piece.kind == "call")
+            json.loads("".join(piece.text for piece in pieces[last:] if piece.kind == "arguments"))
         return [(piece.kind, character) for piece in pieces for character in piece.text]
 
     if parsed([text]) != parsed([text[at : at + step] for at in range(0, len(text), step)]):

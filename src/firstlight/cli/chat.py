@@ -7,6 +7,7 @@ import sys
 from firstlight.config.command_line import parse_command_line
 from firstlight.config.sampling import SamplingParams
 from firstlight.errors import RequestError
+from firstlight.frontend.parsers.reply import ParserConfig, ReplyParser
 from firstlight.startup.start import Started, start
 
 GREETING = "Type a message. /system TEXT sets the system prompt, /clear starts again, and Ctrl-D leaves."
@@ -17,16 +18,25 @@ def _answer(started: Started, messages: list[dict[str, str]]) -> str:
     intake, engine = started.intake, started.engines[0]
     params = dataclasses.replace(SamplingParams(max_tokens=None), **intake.defaults)
     request, reply = intake.request("chat", intake.chat_prompt(messages), params, stream=True), ""
+    config = ParserConfig.after(request.prompt.text or "", intake.reply_format)
+    markers = config.special_tokens(intake.tokenizer)
+    # Reasoning between visible tags is printed as it is. Special tokens would vanish, and run it into the answer.
+    parser = ReplyParser(config if markers else ParserConfig(), tuple(markers.values()))
+    request.visible, kind = frozenset(markers), "content"
     engine.add(request)
     with contextlib.suppress(KeyboardInterrupt):
         while engine.busy:
             for delta in engine.step():
                 if delta.error:
                     raise delta.error
-                reply += delta.text
-                print(
-                    delta.text + ("\n[cut at the length limit]" * (delta.finish_reason == "length")), end="", flush=True
-                )
+                for piece in parser.feed(delta.text, last=delta.finish_reason is not None):
+                    if piece.kind != kind:
+                        print("[reasoning] " if kind == "content" else "\n\n", end="", file=sys.stderr, flush=True)
+                    kind = piece.kind
+                    reply += piece.text if kind == "content" else ""
+                    print(piece.text, end="", file=sys.stdout if kind == "content" else sys.stderr, flush=True)
+                if delta.finish_reason == "length":
+                    print("\n[cut at the length limit]", end="", flush=True)
     engine.abort(request)
     print()
     return reply

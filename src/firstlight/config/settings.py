@@ -21,8 +21,19 @@ DTYPES = choice(
 )
 EXECUTORS = choice("mp", "ray", uni="mp", auto="mp")
 CACHE_TYPES = choice("auto", "fp8", "bfloat16", "float16", fp8_e4m3="fp8")
-TOOL_PARSERS = choice("hermes", "llama3_json", llama4_json="llama3_json", qwen25="hermes", qwen="hermes")
-REASONING_PARSERS = choice("qwen3", "none", deepseek_r1="qwen3")
+TOOL_PARSERS = choice(
+    "hermes",
+    "llama3_json",
+    "qwen3_xml",
+    "gemma4",
+    "openai",
+    llama4_json="llama3_json",
+    qwen25="hermes",
+    qwen="hermes",
+    granite4="hermes",
+    qwen3_coder="qwen3_xml",
+)
+REASONING_PARSERS = choice("qwen3", "gemma4", "openai_gptoss", "none", deepseek_r1="qwen3")
 LOG_LEVELS = choice("debug", "info", "warning", "error", "critical", trace="debug", warn="warning")
 
 
@@ -79,10 +90,14 @@ class Settings:
     max_logprobs: int = option(20, whole(-1), "The most alternatives that a request may ask for; -1 for no limit.")
     chat_template: str | None = option(None, text, "A chat template, or its file, to use instead of the model's.")
     default_chat_template_kwargs: dict[str, Any] = option({}, json_object, "Template variables for every request.")
-    tool_call_parser: str | None = option(None, TOOL_PARSERS, "hermes or llama3_json; by default from the template.")
+    tool_call_parser: str | None = option(
+        None, TOOL_PARSERS, "hermes, llama3_json, qwen3_xml, gemma4 or openai; by default from the template."
+    )
     enable_auto_tool_choice: bool = option(True, boolean, "Let the model decide when to call a tool.")
     exclude_tools_when_tool_choice_none: bool = option(False, boolean, "Hide tools that may not be called.")
-    reasoning_parser: str | None = option(None, REASONING_PARSERS, "qwen3 or none; by default from the template.")
+    reasoning_parser: str | None = option(
+        None, REASONING_PARSERS, "qwen3, gemma4, openai_gptoss or none; by default from the template."
+    )
 
     # Pictures
     limit_mm_per_prompt: int = option(

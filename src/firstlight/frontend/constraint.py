@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from firstlight.errors import RequestError
-from firstlight.frontend.parsers.reasoning import CLOSE, OPEN, Reasoning
+from firstlight.frontend.parsers.reasoning import THINK, Reasoning, ReasoningFormat
 from firstlight.frontend.tokenizer import Tokenizer
 from firstlight.ir.floats import Array
 
@@ -22,6 +22,7 @@ class Grammars:
 
     answer: "LLMatcher | None" = None  # for the whole answer
     reasoning: Reasoning = Reasoning.OFF
+    reasoning_format: ReasoningFormat = THINK
     trigger: str = ""  # opens a tool call, which may stand in for the answer
     call: "LLMatcher | None" = None  # for what follows the trigger
 
@@ -44,7 +45,8 @@ class Constraint:
         self._grammars, self._tokenizer, self._words = grammars.forked(), tokenizer, -(-vocabulary // 32)
         self._matcher = self._grammars.answer
         self._phase = _Phase.THINKING if grammars.reasoning is Reasoning.OPEN else _Phase.OPENING
-        self._think = tokenizer.token_id(OPEN) if grammars.reasoning is Reasoning.MAY_OPEN else None
+        may_open = grammars.reasoning is Reasoning.MAY_OPEN
+        self._think = tokenizer.token_id(grammars.reasoning_format.opener) if may_open else None
         self._escape = tokenizer.token_id(grammars.trigger)
         self._recent = b""
 
@@ -79,7 +81,7 @@ class Constraint:
             free = self._matcher is None or token == self._escape
             self._phase = _Phase.THINKING if token == self._think else _Phase.FREE if free else _Phase.ANSWER
         if self._phase is _Phase.THINKING:
-            if self._after(CLOSE, token) is not None:
+            if self._after(self._grammars.reasoning_format.closer, token) is not None:
                 self._phase, self._think = _Phase.OPENING, None
         elif self._phase is _Phase.FREE:
             if self._grammars.call and (rest := self._after(self._grammars.trigger, token)) is not None:

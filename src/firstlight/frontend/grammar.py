@@ -71,6 +71,11 @@ class GrammarCompiler:
             raise RequestError(f"The schema or grammar cannot be enforced: {reason:.500}", param)
         return matcher
 
+    def special_token(self, marker: str) -> int | None:
+        """The marker's id if llguidance counts it as special, as it does any added token in angle brackets."""
+        token = self._tokenizer.token_id(marker)
+        return token if token is not None and self._end_tokens and self._built_index().is_special_token(token) else None
+
     def _built_index(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 

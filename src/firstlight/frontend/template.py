@@ -12,6 +12,7 @@ from jinja2 import ext, nodes, parser, sandbox
 
 from firstlight.checkpoint.files import read_json, read_text
 from firstlight.errors import Cause, RequestError, StartError
+from firstlight.frontend import history
 from firstlight.frontend.messages import Message
 from firstlight.frontend.tokenizer import Tokenizer
 
@@ -46,6 +47,29 @@ def compile_template(source: str) -> jinja2.Template:
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().astimezone().strftime(pattern)
     return environment.from_string(source)
+
+
+@functools.lru_cache(maxsize=16)
+def _loses_later_system_messages(source: str) -> bool:
+    """Whether the template takes a system message in first place, but refuses or drops one after that."""
+
+    def shows_system(*roles: str) -> bool:
+        messages = [{"role": role, "content": END_MARK if role == "system" else "text"} for role in roles]
+        variables = {
+            "messages": messages,
+            "tools": None,
+            "add_generation_prompt": True,
+            "bos_token": "",
+            "eos_token": "",
+        }
+        try:
+            return END_MARK in compile_template(source).render(variables)
+        except Exception:  # a template is a program, and fails as any can
+            return False
+
+    return shows_system("system", "user", "assistant", "user") and not shows_system(
+        "user", "assistant", "system", "user"
+    )
 
 
 def _stored_templates(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
@@ -95,6 +119,9 @@ class ChatTemplate:
         source = source or self.source(bool(tools))
         if source is None:
             raise RequestError("This model has no chat template: pass --chat-template, or use completions.", "messages")
+        messages, tools = history.fit(source, messages, tools)
+        if any(item["role"] in history.SYSTEM_ROLES for item in messages[1:]) and _loses_later_system_messages(source):
+            messages = history.merge_system_messages(messages) or messages
         if continue_final_message:
             if add_generation_prompt:
                 raise RequestError(

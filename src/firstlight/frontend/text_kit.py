@@ -8,6 +8,7 @@ from firstlight.checkpoint.files import Json, read_json
 from firstlight.config.sampling import SamplingParams
 from firstlight.config.settings import Settings
 from firstlight.errors import Cause, RequestError, StartError
+from firstlight.frontend.parsers.formats import ReplyFormat, reply_format
 from firstlight.frontend.template import ChatTemplate
 from firstlight.frontend.tokenizer import Tokenizer
 from firstlight.models.model import Source
@@ -50,13 +51,14 @@ def _sampling_defaults(settings: Settings, source: Source) -> dict[str, Any]:
     return defaults
 
 
-def _end_tokens(source: Source, tokenizer: Tokenizer, vocabulary: int) -> list[int]:
-    """Every id that the tokenizer or a config calls the end of a sequence, the tokenizer's first."""
+def _end_tokens(source: Source, tokenizer: Tokenizer, vocabulary: int, form: ReplyFormat) -> list[int]:
+    """Every id that the tokenizer, a config or the reply format calls an end, the tokenizer's first."""
     named = [
         tokenizer.token_id(tokenizer.special_tokens.get("eos_token")),
         read_json(source.folder / FILE, optional=True).get("eos_token_id"),
         source.config.values.get("eos_token_id"),
         source.config.section("text_config").values.get("eos_token_id"),
+        *map(tokenizer.token_id, form.turn_ends),
     ]
     tokens = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
     return list(dict.fromkeys(token for token in tokens if isinstance(token, int) and 0 <= token < vocabulary))
@@ -69,15 +71,19 @@ class TextKit:
     defaults: dict[str, Any]
     end_tokens: list[int]
     vocabulary: int
+    reply_format: ReplyFormat
 
 
 def load_text_kit(settings: Settings, source: Source, folder: Path, vocabulary: int) -> TextKit:
     tokenizer = Tokenizer(folder)
     template = ChatTemplate(folder, tokenizer, settings.chat_template, settings.default_chat_template_kwargs)
+    sources = template.source() or "", template.source(with_tools=True) or ""
+    form = reply_format(*sources, settings.tool_call_parser, settings.reasoning_parser)
     return TextKit(
         tokenizer,
         template,
         _sampling_defaults(settings, source),
-        _end_tokens(source, tokenizer, vocabulary),
+        _end_tokens(source, tokenizer, vocabulary, form),
         vocabulary,
+        form,
     )

@@ -1,5 +1,6 @@
 """Text that arrives in pieces, for parsers written as generators: they yield whenever they need more."""
 
+import functools
 import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
@@ -12,6 +13,11 @@ Sink = Callable[[str], None]
 _IN_STRING = re.compile(r'["\\]')
 _OUTSIDE_STRING = re.compile(r'["{}\[\]]')
 _END_OF_SCALAR = re.compile(r"[,}\]\s]")
+
+
+@functools.cache
+def any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)))
 
 
 class Reader:
@@ -44,32 +50,70 @@ class Reader:
             skipped.append(self.take(1))
         return "".join(skipped)
 
+    def ahead(self, *words: str) -> Parse[str]:
+        """Which of the words comes next, untaken, or nothing. None of them may be the start of another."""
+        while True:
+            text = self._text[self._at : self._at + max(map(len, words), default=0)]
+            if found := next((word for word in words if text.startswith(word)), ""):
+                return found
+            if self._closed or not any(word.startswith(text) for word in words):
+                return ""
+            yield
+
     def accept(self, word: str) -> Parse[bool]:
         """Take the word if it comes next."""
-        while (ahead := self._text[self._at : self._at + len(word)]) != word:
-            if self._closed or not word.startswith(ahead):
-                return False
-            yield
+        if word and not (yield from self.ahead(word)):
+            return False
         self.take(len(word))
         return True
 
-    def until(self, marker: str, sink: Sink) -> Parse[str | None]:
-        """Pass on the text before the marker, but return the whitespace just before it. None if it never comes."""
-        blank: list[str] = []
+    def ends_within(self, *words: str) -> Parse[bool]:
+        """Whether the text ends before one of the words is complete, or has begun. If so, the rest is taken."""
+        if (yield from self.ahead(*words)):
+            return False
+        rest = self._text[self._at : self._at + max(map(len, words))]
+        if cut := self._closed and any(word.startswith(rest) for word in words):
+            self.take(len(rest))
+        return cut
+
+    def pass_until(self, markers: tuple[str, ...], sink: Sink, expected: bool = False) -> Parse[str]:
+        """Pass on the text before the first of the markers, and return that one untaken. Nothing if none comes.
+
+        If a marker is `expected`, the start of one at the very end was cut short, and is not text.
+        """
         while True:
-            found = self._text.find(marker, self._at) if marker else -1
-            held = 0 if self._closed or not marker else partial_match(self._text[self._at :], [marker])
-            text = self.take((found if found >= 0 else len(self._text) - held) - self._at)
-            if body := text.rstrip() if marker else text:
+            found = any_of(markers).search(self._text, self._at) if markers else None
+            # From here on, a marker may have begun that the next piece completes.
+            tail = self._text[max(self._at, len(self._text) - max(map(len, markers), default=0)) :]
+            undecided = len(self._text) - (0 if self._closed and not expected else partial_match(tail, list(markers)))
+            if text := self.take(min(found.start() if found else undecided, undecided) - self._at):
+                sink(text)
+            if found and found.start() == self._at:
+                return found[0]
+            if self._closed:
+                self.take(len(tail))
+                return ""
+            yield
+
+    def text_until(self, *markers: str) -> Parse[str]:
+        parts: list[str] = []
+        yield from self.pass_until(markers, parts.append)
+        return "".join(parts)
+
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Parse[str | None]:
+        """Like `pass_until`, but it returns the whitespace just before the marker instead. None if none comes."""
+        blank: list[str] = []
+
+        def trimmed(text: str) -> None:
+            if body := text.rstrip() if markers else text:
                 sink("".join([*blank, body]))
                 blank.clear()
             blank.append(text[len(body) :])
-            if found >= 0:
-                return "".join(blank)
-            if self._closed:
-                sink("".join(blank))
-                return None
-            yield
+
+        if (yield from self.pass_until(markers, trimmed)):
+            return "".join(blank)
+        sink("".join(blank))
+        return None
 
     def _pass_on(self, pattern: re.Pattern[str], sink: Sink) -> Parse[str]:
         """Pass on the text before the pattern's next match, and return the matching character untaken."""

@@ -1,150 +1,129 @@
 """Splits a reply, as it streams, into reasoning, content and tool calls."""
 
-import json
-from dataclasses import dataclass
-from functools import partial
-from typing import Literal
+from dataclasses import dataclass, field
 
+from firstlight.frontend.parsers import harmony
+from firstlight.frontend.parsers.formats import FORCED_LIST, HARMONY, ReplyFormat, ToolFormat
+from firstlight.frontend.parsers.output import Output, Piece
 from firstlight.frontend.parsers.reader import Parse, Reader
-from firstlight.frontend.parsers.reasoning import CLOSE, OPEN, Reasoning
-from firstlight.frontend.parsers.tools import FORCED_LIST, ToolFormat
-
-Kind = Literal["reasoning", "content", "call", "arguments"]
-
-
-@dataclass
-class Piece:
-    """A `call` holds a function's name, and the `arguments` that follow belong to it."""
-
-    kind: Kind
-    text: str
+from firstlight.frontend.parsers.reasoning import Reasoning, ReasoningFormat
+from firstlight.frontend.parsers.tools import Tools
+from firstlight.frontend.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class ParserConfig:
-    reasoning: Reasoning = Reasoning.OFF
-    style: ToolFormat | None = None  # None if the reply holds no calls to find
-    tools: frozenset[str] = frozenset()
-    named: str | None = None  # the whole answer is this tool's arguments
+    format: ReplyFormat = field(default_factory=ReplyFormat)
+    reasoning: Reasoning = Reasoning.OFF  # at the reply's start
+    tools: Tools = field(default_factory=dict)  # empty if the reply holds no calls to find
+    named: str | None = None  # the answer is a call to this tool
     parallel: bool = True
-    verbatim: bool = False  # a grammar governs the answer, so its whitespace counts
+    verbatim: bool = False  # a grammar governs the answer, so every character of it counts
 
+    @classmethod
+    def after(cls, prompt: str, form: ReplyFormat, continued: str = "") -> "ParserConfig":
+        reasoning = harmony.ANALYSIS if form.tools is HARMONY else form.reasoning
+        return cls(form, reasoning.state_after(prompt, continued) if reasoning else Reasoning.OFF)
 
-def _string(raw: list[str]) -> str | None:
-    try:
-        value = json.loads("".join(raw), strict=False) if "".join(raw).startswith('"') else None
-    except ValueError:
-        return None
-    return value.encode(errors="replace").decode() if isinstance(value, str) else None
+    def special_tokens(self, tokenizer: Tokenizer) -> dict[int, str]:
+        """The special tokens that have to stay in the text for the parser."""
+        calls, reasoning = self.format.tools, self.format.reasoning
+        markers = (calls.markers if calls and self.tools else ()) + (
+            (reasoning.opener, reasoning.closer) if reasoning else ()
+        )
+        found = {tokenizer.token_id(marker): marker for marker in (harmony.MARKERS if calls is HARMONY else markers)}
+        return {
+            token: marker for token, marker in found.items() if token is not None and token in tokenizer.special_ids
+        }
 
 
 class ReplyParser:
-    def __init__(self, expected: ParserConfig) -> None:
-        self.calls = 0
-        self.call_is_open = False
-        self._expected = expected
-        self._reader = Reader()
-        self._pieces: list[Piece] = []
+    """`hidden` are the markers that must not reach the client, wherever the model writes them."""
+
+    def __init__(self, config: ParserConfig, hidden: tuple[str, ...] = ()) -> None:
+        self._config, self._reader = config, Reader()
+        self._output = Output(() if config.verbatim else hidden, config.parallel)
         self._parsing = self._reply()
+
+    @property
+    def made_calls(self) -> bool:
+        """Whether there are calls, and the last is whole."""
+        return self._output.calls > 0 and not self._output.call_is_open
 
     def feed(self, text: str, last: bool) -> list[Piece]:
         self._reader.feed(text, last)
         next(self._parsing, None)
-        pieces, self._pieces = self._pieces, []
-        return pieces
-
-    def _emit(self, kind: Kind, text: str) -> None:
-        surplus = kind in ("call", "arguments") and self.calls > 1 and not self._expected.parallel
-        if not text or surplus:
-            return
-        if kind != "call" and self._pieces and self._pieces[-1].kind == kind:
-            self._pieces[-1].text += text
-        else:
-            self._pieces.append(Piece(kind, text))
+        return self._output.take(last)
 
     def _reply(self) -> Parse[None]:
-        reader, expected, content = self._reader, self._expected, partial(self._emit, "content")
-        blank = yield from self._reasoning()
-        if expected.named is not None:
+        reader, output, config = self._reader, self._output, self._config
+        calls, reasoning = config.format.tools, config.format.reasoning
+        if calls is HARMONY:
+            messages = harmony.MessageReader(reader, output, config.tools, bool(reasoning), config.verbatim)
+            yield from messages.read(config.reasoning)
+            return
+        blank = ""
+        if reasoning and config.reasoning is not Reasoning.OFF:
+            blank = yield from reader.skip()
+            if (yield from reader.accept(reasoning.opener)) or config.reasoning is Reasoning.OPEN:
+                blank = ""
+                yield from self._reasoning(reasoning)
+        if config.named is not None:
             if (yield from reader.peek()):
-                self._open_call(expected.named)
-                self.call_is_open = not (yield from reader.json_value(partial(self._emit, "arguments")))
-        elif expected.style is FORCED_LIST:
-            while (yield from reader.skip("[], ")) and (yield from self._call()):
+                output.open_call(config.named)
+                output.call_is_open = not (yield from reader.json_value(output.arguments))
+        elif calls is FORCED_LIST:
+            while (yield from reader.skip("[], ")) and (yield from calls.syntax.read(reader, output, config.tools, "")):
                 pass
-        elif expected.style:
-            yield from self._text_and_calls(expected.style, blank)
         else:
-            content(blank)
-            yield from reader.until("", content)
+            reopening = reasoning if reasoning and reasoning.reopens and not config.verbatim else None
+            yield from self._answer(calls if config.tools else None, reopening, blank)
 
-    def _reasoning(self) -> Parse[str]:
-        """Returns any leading whitespace that turned out to belong to the answer."""
-        reader, state = self._reader, self._expected.reasoning
-        if state is Reasoning.OFF:
-            return ""
-        blank = yield from reader.skip()
-        if not (yield from reader.accept(OPEN)) and state is Reasoning.MAY_OPEN:
-            return blank
+    def _reasoning(self, form: ReasoningFormat) -> Parse[None]:
+        """From after its opener to after its closer."""
+        reader = self._reader
+        if form.label:
+            if (yield from reader.ahead(f"{form.label}\n", form.label + form.closer)):
+                reader.take(len(form.label))
+            else:
+                yield from reader.ends_within(f"{form.label}\n")
         yield from reader.skip()
-        if (yield from reader.until(CLOSE, partial(self._emit, "reasoning"))) is not None:
-            reader.take(len(CLOSE))
-        if not self._expected.verbatim:
+        if (yield from reader.until((form.closer,), self._output.reasoning)) is not None:
+            reader.take(len(form.closer))
+        if not self._config.verbatim:
             yield from reader.skip()
-        return ""
 
-    def _text_and_calls(self, style: ToolFormat, leading: str) -> Parse[None]:
+    def _answer(self, calls: ToolFormat | None, reasoning: ReasoningFormat | None, leading: str) -> Parse[None]:
+        """Text, calls and more reasoning. Whitespace is held back, since none that touches a call is content."""
         reader, held = self._reader, [leading]
+        openers = ((calls.opener or "{",) if calls else ()) + ((reasoning.opener,) if reasoning else ())
 
         def content(text: str) -> None:
-            self._emit("content", "".join(held) + text)
+            self._output.content("".join(held) + text)
             held.clear()
 
-        while (blank := (yield from reader.until(style.opener or "{", content))) is not None:
-            reader.record = written = [blank]
-            reader.take(len(style.opener))
-            yield from reader.skip()
-            if (yield from self._call()):
-                held.clear()
-                yield from reader.skip()
-                yield from reader.accept(style.closer)
-                yield from reader.skip(" \t\r\n" + ";," * (not style.opener))
-            else:
-                content("".join(written))
-            reader.record = None
+        while (blank := (yield from reader.until(openers, content))) is not None:
+            if reasoning and (yield from reader.accept(reasoning.opener)):
+                held.append(blank)
+                yield from self._reasoning(reasoning)
+            elif calls:
+                reader.record = written = [blank]
+                if (yield from self._call(calls)):
+                    held.clear()
+                else:
+                    content("".join(written))
+                reader.record = None
 
-    def _open_call(self, name: str) -> None:
-        self.calls, self.call_is_open = self.calls + 1, True
-        self._emit("call", name)
-
-    def _call(self) -> Parse[bool]:
-        """Read an object with a name and arguments, in either order. False if it turns out to be no call."""
-        reader, style = self._reader, self._expected.style
-        named, streamed, whole = False, False, False
-        arguments: list[str] = []
-        reading = yield from reader.accept("{")
-        while reading:
-            key, value = list[str](), list[str]()
-            yield from reader.skip(" \t\r\n,")
-            whole = yield from reader.accept("}")
-            if whole or (yield from reader.peek()) != '"' or not (yield from reader.json_value(key.append)):
-                break
-            if ":" not in (yield from reader.skip(" \t\r\n:")):
-                break
-            is_arguments = _string(key) in ("arguments", "parameters") and not (streamed or arguments)
-            if is_arguments and named and (yield from reader.peek()) == "{":
-                reading = yield from reader.json_value(partial(self._emit, "arguments"))
-                streamed = True
-                continue
-            reading = yield from reader.json_value(arguments.append if is_arguments else value.append)
-            if _string(key) == "name" and not named:
-                name = _string(value)
-                if not name or not (name in self._expected.tools or (style and style.opener)):
-                    return False
-                named = True
-                self._open_call(name)
-        if named and not streamed and whole:  # some models write the arguments as a string, or leave them out
-            written = _string(arguments) or "".join(arguments)
-            self._emit("arguments", "{}" if written in ("", "null", '""') else written)
-        self.call_is_open &= not (named and whole)
-        return named
+    def _call(self, form: ToolFormat) -> Parse[bool]:
+        reader = self._reader
+        reader.take(len(form.opener))
+        yield from reader.skip()
+        if not (yield from form.syntax.read(reader, self._output, self._config.tools, form.closer)):
+            return False
+        yield from reader.skip()
+        if not (yield from reader.accept(form.closer)):
+            yield from reader.ends_within(form.closer)
+        yield from reader.skip(" \t\r\n" + ";," * (not form.opener))
+        if ending := (yield from reader.ahead(*form.turn_ends)):
+            reader.take(len(ending))
+        return True

@@ -57,6 +57,7 @@ class OutputFormat(msgspec.Struct):
 
 class OutputConfig(msgspec.Struct):
     format: OutputFormat | None = None
+    effort: str | None = None
 
 
 class MessagesBody(msgspec.Struct):
@@ -136,7 +137,9 @@ def as_chat(fields: Json) -> Json:
     chat = {name: getattr(body, name) for name in ("model", "max_tokens", "stream", "temperature", "top_p", "top_k")}
     chat |= {"messages": messages, "stop": body.stop_sequences, "tools": [_tool(tool) for tool in body.tools or []]}
     chat["continue_final_message"] = bool(messages) and messages[-1]["role"] == "assistant"
-    thinking = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
+    thinking: Json = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
+    if body.output_config and body.output_config.effort:
+        thinking["reasoning_effort"] = body.output_config.effort
     chat["chat_template_kwargs"] = thinking | (body.chat_template_kwargs or {})
     if choice := body.tool_choice:
         choices = {"any": "required", "tool": {"function": {"name": choice.name}}}

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
 from firstlight.frontend.messages import normalize
-from firstlight.frontend.parsers.reply import Piece, ReplyParser
-from firstlight.server.openai.conversation import MARKERS, prepare
+from firstlight.frontend.parsers.output import Piece
+from firstlight.frontend.parsers.reply import ReplyParser
+from firstlight.server.openai.conversation import prepare
 from firstlight.server.openai.exchange import OpenAiExchange, floored
 from firstlight.server.openai.protocol import ChatBody
 from firstlight.server.parsing import convert
@@ -30,8 +31,10 @@ class ChatCompletion(OpenAiExchange):
         params = body.sampling({"max_tokens": None} | service.intake.defaults, **settled)
         conversation = prepare(service, body, body.structure())
         super().__init__(service, body, f"chatcmpl-{request_id}", [conversation.prompt], params, conversation.grammars)
-        self.requests[0].visible = frozenset(filter(None, map(self.tokenizer.token_id, MARKERS)))
-        self._expected = conversation.expected
+        self.parser_config, self._shows_reasoning = conversation.parser_config, conversation.shows_reasoning
+        markers = self.parser_config.special_tokens(self.tokenizer)
+        self.requests[0].visible = frozenset(markers)
+        self._hidden = tuple(markers.values()) if params.skip_special_tokens else ()
         self._parsers: dict[int, ReplyParser] = {}
         self._calls: dict[int, int] = {}
         last = normalize(body.messages[-1:])[0]
@@ -40,16 +43,13 @@ class ChatCompletion(OpenAiExchange):
     def pieces(self, delta: Delta) -> list[Piece]:
         echo = [Piece("content", self._echo)] if self._echo and delta.index not in self._parsers else []
         if delta.index not in self._parsers:
-            self._parsers[delta.index] = ReplyParser(self._expected)
+            self._parsers[delta.index] = ReplyParser(self.parser_config, self._hidden)
         pieces = self._parsers[delta.index].feed(delta.text, last=delta.finish_reason is not None)
-        return echo + [
-            piece for piece in pieces if piece.kind != "reasoning" or self._body.include_reasoning is not False
-        ]
+        return echo + [piece for piece in pieces if piece.kind != "reasoning" or self._shows_reasoning]
 
     def made_calls(self, delta: Delta) -> bool:
         """Whether the choice came to a natural end, with whole calls."""
-        parser = self._parsers[delta.index]
-        return delta.finish_reason == "stop" and parser.calls > 0 and not parser.call_is_open
+        return delta.finish_reason == "stop" and self._parsers[delta.index].made_calls
 
     def whole_choice(self, delta: Delta) -> Json:
         message = {"role": "assistant", "content": "", "reasoning": None, "reasoning_content": None}
@@ -92,7 +92,9 @@ class ChatCompletion(OpenAiExchange):
 
     def _ending(self, delta: Delta) -> Json:
         choice = self.common_fields(delta) | {"logprobs": self._logprobs(delta)}
-        return choice | ({"finish_reason": "tool_calls"} if self.made_calls(delta) and not self._expected.named else {})
+        return choice | (
+            {"finish_reason": "tool_calls"} if self.made_calls(delta) and not self.parser_config.named else {}
+        )
 
     def _logprobs(self, delta: Delta) -> Json | None:
         def entry(token: int, logprob: float) -> Json:

@@ -1,60 +1,56 @@
 """A chat request's prompt, its constraints, and what to look for in the reply."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from firstlight.config.structure import StructuredOutputsParams
 from firstlight.errors import RequestError
+from firstlight.frontend import history
 from firstlight.frontend.constraint import Grammars
 from firstlight.frontend.grammar import grammar_of
 from firstlight.frontend.messages import normalize
-from firstlight.frontend.parsers import tools
-from firstlight.frontend.parsers.reasoning import CLOSE, OPEN, Reasoning, reasoning_after
+from firstlight.frontend.parsers import call_grammars, harmony
+from firstlight.frontend.parsers.formats import FORCED_LIST, HARMONY
+from firstlight.frontend.parsers.lark import LarkBuilder
+from firstlight.frontend.parsers.reasoning import THINK
 from firstlight.frontend.parsers.reply import ParserConfig
+from firstlight.frontend.parsers.tools import Tools, read_tools
 from firstlight.frontend.request import Prompt
 from firstlight.server.openai.protocol import ChatBody, NamedChoice
 from firstlight.server.service import Service
-
-MARKERS = (OPEN, CLOSE, tools.HERMES.opener, tools.HERMES.closer)
 
 
 @dataclass(frozen=True)
 class Conversation:
     prompt: Prompt
     grammars: Grammars | None
-    expected: ParserConfig
+    parser_config: ParserConfig
+    shows_reasoning: bool
 
 
-def _own_format(service: Service) -> tools.ToolFormat | None:
-    chosen = service.settings.tool_call_parser
-    return (
-        tools.TOOL_FORMATS[chosen] if chosen else tools.detect_tool_format(service.intake.template.source(True) or "")
-    )
-
-
-def _reasons(service: Service) -> bool:
-    chosen = service.settings.reasoning_parser
-    return chosen != "none" if chosen else OPEN in (service.intake.template.source() or "")
-
-
-def _variables(body: ChatBody) -> dict[str, Any]:
+def _variables(service: Service, body: ChatBody) -> dict[str, Any]:
     variables: dict[str, Any] = {"documents": body.documents} if body.documents else {}
     if body.reasoning_effort:
         variables |= {"reasoning_effort": body.reasoning_effort, "enable_thinking": body.reasoning_effort != "none"}
-    return variables | (body.chat_template_kwargs or {})
+    variables = service.settings.default_chat_template_kwargs | variables | (body.chat_template_kwargs or {})
+    if service.intake.reply_format.tools is HARMONY:
+        effort = "none" if variables.get("enable_thinking") is False else variables.get("reasoning_effort")
+        variables |= {"reasoning_effort": harmony.EFFORTS.get(str(effort), effort)} if effort else {}
+    return variables
 
 
 def render_prompt(service: Service, body: ChatBody, limited: bool = True) -> Prompt:
     intake, messages, definitions = service.intake, normalize(body.messages), body.tools
-    tools.read_tools(definitions or [])
+    read_tools(definitions or [])
     if body.tool_choice == "none" and service.settings.exclude_tools_when_tool_choice_none:
         definitions = None
-    template, style = intake.template.source(bool(definitions)) or "", _own_format(service) or tools.FORCED_LIST
+    template, form = intake.template.source(bool(definitions)) or "", intake.reply_format.tools or FORCED_LIST
     if "tool_calls" not in template:
-        messages = [tools.spell_out_calls(message, style) for message in messages]
+        messages = [history.spell_out_calls(message, form) for message in messages]
     if definitions and "tools" not in template and body.tool_choice != "none":
-        messages = tools.describe_tools(messages, definitions, style)
+        messages = history.describe_tools(messages, definitions, form)
     continues = bool(body.continue_final_message)
     return intake.chat_prompt(
         messages,
@@ -64,51 +60,89 @@ def render_prompt(service: Service, body: ChatBody, limited: bool = True) -> Pro
         tools=definitions,
         add_generation_prompt=not continues if body.add_generation_prompt is None else body.add_generation_prompt,
         continue_final_message=continues,
-        variables=_variables(body),
+        variables=_variables(service, body),
     )
 
 
-def _with_tools(
-    service: Service, body: ChatBody, grammars: Grammars, expected: ParserConfig
-) -> tuple[Grammars, ParserConfig]:
-    offered, choice = tools.read_tools(body.tools or []), body.tool_choice or "auto"
-    compile_grammar, parallel = service.intake.grammars.compile, body.parallel_tool_calls is not False
+def _callable_tools(service: Service, body: ChatBody) -> Tools:
+    """The tools that `tool_choice` leaves."""
+    offered, choice = read_tools(body.tools or []), body.tool_choice or "auto"
     if choice == "none" or (choice == "auto" and not offered):
-        return grammars, expected
+        return {}
     if not offered:
         raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
-    expected = dataclasses.replace(expected, tools=frozenset(tool.name for tool in offered), parallel=parallel)
     if isinstance(choice, NamedChoice):
-        named = next((tool for tool in offered if tool.name == choice.function.name), None)
-        if named is None:
-            raise RequestError(
-                f"tool_choice names {choice.function.name!r:.100}, which is not in tools.", "tool_choice"
-            )
-        answer = compile_grammar(tools.arguments_grammar(named), "tools")
-        return dataclasses.replace(grammars, answer=answer), dataclasses.replace(expected, named=named.name)
-    if choice == "required":
-        answer = compile_grammar(tools.required_grammar(offered, parallel), "tools")
-        return dataclasses.replace(grammars, answer=answer), dataclasses.replace(expected, style=tools.FORCED_LIST)
-    style = _own_format(service)
-    if style is None or not service.settings.enable_auto_tool_choice:
-        reason = "it is switched off" if style else "this model's chat template shows no format of calls that is known"
+        if (name := choice.function.name) not in offered:
+            raise RequestError(f"tool_choice names {name!r:.100}, which is not in tools.", "tool_choice")
+        return {name: offered[name]}
+    form = service.intake.reply_format.tools
+    if choice == "auto" and (form is None or not service.settings.enable_auto_tool_choice):
+        reason = "it is switched off" if form else "this model's chat template shows no format of calls that is known"
         fix = 'Use "required" or name a function, or start the server with --tool-call-parser.'
         raise RequestError(f'tool_choice "auto" is not available: {reason}. {fix}', "tool_choice")
-    trigger, grammar = (
-        tools.strict_grammar(offered, style) if grammars.answer or any(tool.strict for tool in offered) else ("", "")
+    return offered
+
+
+def _harmony_grammars(
+    service: Service, config: ParserConfig, answer: str | None, forced: bool, reasons: bool
+) -> Grammars:
+    """Headers come between the reasoning and the answer, so one grammar covers the whole reply."""
+    compiler, tools = service.intake.grammars, list(config.tools.values())
+    if odd := next((tool.name for tool in tools if re.search(r"[\s<]", tool.name)), None):
+        raise RequestError(f"This model cannot call {odd!r:.100}: a name must hold no space and no <.", "tools")
+    if answer:
+        compiler.compile(answer, "structured_outputs")  # so that a fault in it is reported as its own
+    elif not forced and not any(tool.strict for tool in tools):
+        return Grammars()
+    grammar = harmony.grammar(
+        LarkBuilder(compiler.special_token),
+        config.reasoning,
+        reasons=reasons and config.format.reasoning is not None,
+        tools=call_grammars.all_strict(tools) if forced else tools,
+        forced=forced,
+        answer=answer,
     )
-    if grammars.answer and service.intake.tokenizer.token_id(trigger) is None:
-        raise RequestError('With this model, structured output needs a tool_choice other than "auto".', "tool_choice")
-    call = compile_grammar(grammar, "tools") if grammar else None
-    return dataclasses.replace(grammars, trigger=trigger, call=call), dataclasses.replace(expected, style=style)
+    return Grammars(compiler.compile(grammar, "tools" if tools else "structured_outputs"))
+
+
+def _grammars(service: Service, config: ParserConfig, answer: str | None) -> Grammars:
+    compiler, tools, form = service.intake.grammars, list(config.tools.values()), config.format.tools
+    lark = LarkBuilder(compiler.special_token)
+    matcher = compiler.compile(answer, "structured_outputs") if answer else None
+    trigger = call = ""
+    if config.named is not None:
+        matcher = compiler.compile(call_grammars.arguments_grammar(lark, tools[0]), "tools")
+    elif form is FORCED_LIST:
+        matcher = compiler.compile(call_grammars.required_grammar(lark, tools, config.parallel), "tools")
+    elif form and tools and (answer or any(tool.strict for tool in tools)):
+        trigger, call = call_grammars.strict_grammar(lark, tools, form)
+        if answer and service.intake.tokenizer.token_id(trigger) is None:
+            message = 'With this model, structured output needs a tool_choice other than "auto".'
+            raise RequestError(message, "tool_choice")
+    reasoning_format = config.format.reasoning or THINK
+    return Grammars(
+        matcher, config.reasoning, reasoning_format, trigger, compiler.compile(call, "tools") if call else None
+    )
 
 
 def prepare(service: Service, body: ChatBody, structure: StructuredOutputsParams | None) -> Conversation:
-    prompt = render_prompt(service, body)
+    prompt, form, choice = render_prompt(service, body), service.intake.reply_format, body.tool_choice
     continued = normalize(body.messages[-1:])[0]["content"] if body.continue_final_message else ""
-    reasoning = reasoning_after(prompt.text or "", str(continued)) if _reasons(service) else Reasoning.OFF
-    answer = service.intake.grammars.compile(grammar_of(structure), "structured_outputs") if structure else None
-    grammars, expected = _with_tools(
-        service, body, Grammars(answer, reasoning), ParserConfig(reasoning, verbatim=bool(answer))
+    answer = grammar_of(structure) if structure else None
+    if choice == "required" and form.tools is not HARMONY:
+        form = dataclasses.replace(form, tools=FORCED_LIST)
+    config = dataclasses.replace(
+        ParserConfig.after(prompt.text or "", form, str(continued)),
+        tools=_callable_tools(service, body),
+        named=choice.function.name if isinstance(choice, NamedChoice) else None,
+        parallel=body.parallel_tool_calls is not False,
+        verbatim=bool(answer),
     )
-    return Conversation(prompt, grammars if grammars.answer or grammars.call else None, expected)
+    shown = body.include_reasoning is not False
+    if form.tools is HARMONY:  # its template cannot switch reasoning off, only down
+        reasons = _variables(service, body).get("enable_thinking") is not False
+        forced = choice == "required" or config.named is not None
+        grammars, shown = _harmony_grammars(service, config, answer, forced, reasons), shown and reasons
+    else:
+        grammars = _grammars(service, config, answer)
+    return Conversation(prompt, grammars if grammars.answer or grammars.call else None, config, shown)

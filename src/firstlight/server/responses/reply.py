@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 
 from firstlight.engine.delta import Delta
-from firstlight.frontend.parsers.reasoning import CLOSE
 from firstlight.server.openai.content_blocks import ContentBlock, ContentBlockExchange
 from firstlight.server.replies import Json, error_body
 from firstlight.server.responses.request import as_chat
@@ -65,10 +64,11 @@ class Responses(ContentBlockExchange):
         return super().count(delta)
 
     def _reasoning_tokens(self) -> int:
-        if not self.blocks or self.blocks[0].kind != "reasoning":
+        form = self.parser_config.format.reasoning
+        if not form or not self.blocks or self.blocks[0].kind != "reasoning":
             return 0
         pieces = [self.tokenizer.piece(token) for token in self._tokens]
-        before, found, _ = b"".join(pieces).partition(CLOSE.encode())
+        before, found, _ = b"".join(pieces).partition(form.closer.encode())
         return sum(end <= len(before + found) for end in itertools.accumulate(map(len, pieces)))
 
     def whole(self, last: Delta) -> Json:

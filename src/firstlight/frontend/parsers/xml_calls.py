@@ -1,0 +1,144 @@
+"""Calls as Qwen3.5 writes them: `<function=f>`, then `<parameter=key>`, a value and `</parameter>` for each argument.
+
+Values are bare text, each on lines of its own, so only the schema can tell the number 1 from the string "1".
+"""
+
+import json
+from typing import Any
+
+from firstlight.frontend.parsers import schema as schemas
+from firstlight.frontend.parsers.lark import ANYTHING, LarkBuilder, literal, plain_string
+from firstlight.frontend.parsers.output import Output
+from firstlight.frontend.parsers.reader import Parse, Reader, Sink
+from firstlight.frontend.parsers.syntax import PYTHON_WORDS, CallSyntax, as_json, escaped, quoted
+from firstlight.frontend.parsers.tools import Tool, Tools
+
+FUNCTION, FUNCTION_END = "<function=", "</function>"
+PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
+VALUE_END = f"\n{PARAMETER_END}"
+TYPES_BY_START = {'"': {"string"}, "{": {"object"}, "[": {"array"}, "t": {"boolean"}, "f": {"boolean"}, "n": {"null"}}
+
+
+def _typed(text: str, types: set[str]) -> str:
+    """The JSON for a bare value. One that fits none of its types is passed on, for the tool to complain of."""
+    written = as_json(text)
+    if written is None:
+        return (
+            text.strip().lower() if text.strip().lower() in ("true", "false") and "boolean" in types else quoted(text)
+        )
+    fitting = TYPES_BY_START.get(written[0], {"integer", "number"}) - {"string"}
+    return written if "string" not in types or fitting & types else quoted(text)
+
+
+def _is_bare(schema: Any, root: schemas.Schema) -> bool:
+    """Whether a strict tool's grammar leaves this value bare. Any other is held to JSON, where it is unambiguous."""
+    options = [item for item in schemas.alternatives(schema, root) if not schemas.is_null(item)]
+    return bool(options) and all(schemas.is_plain_string(item, PARAMETER_END) for item in options)
+
+
+def _tag_name(reader: Reader) -> Parse[str | None]:
+    name = yield from reader.text_until(">", "<", "\n")
+    return name.strip().strip("\"'") if (yield from reader.accept(">")) else None
+
+
+def _bare_value(reader: Reader, sink: Sink, closer: str, strict: bool) -> Parse[bool]:
+    """Pass on a value, and take the tag that closes it. False if the text ends first."""
+    # Models sometimes forget the closing tag, and then what follows has to end the value.
+    unclosed = () if strict else (f"\n{PARAMETER}", f"\n{FUNCTION_END}\n{closer}")
+    while marker := (yield from reader.pass_until((VALUE_END, PARAMETER_END, *unclosed), sink, expected=True)):
+        if marker in unclosed:
+            return True
+        written = reader.take(len(marker)) + (yield from reader.skip())
+        following = (PARAMETER, FUNCTION_END, closer)
+        if strict or (yield from reader.ahead(*following)) or (yield from reader.ends_within(*following)):
+            return True
+        # The tag was part of the value. A line break after it may yet be the start of the real one.
+        if written.endswith("\n") and (yield from reader.ahead(PARAMETER_END)):
+            written = written[:-1]
+        sink(written)
+    return False
+
+
+def _value(reader: Reader, output: Output, tool: Tool | None, key: str, closer: str) -> Parse[bool]:
+    root, strict = (tool.schema, tool.strict) if tool else ({}, False)
+    schema, parts = schemas.parameter(root, key), list[str]()
+    types = schemas.types(schema, root)
+    yield from reader.accept("\n")
+    if strict and not _is_bare(schema, root):
+        whole = yield from reader.json_value(parts.append)
+        output.arguments(PYTHON_WORDS.get("".join(parts), "".join(parts)))
+        return whole and (yield from _bare_value(reader, parts.append, closer, strict))
+    if types == {"string"}:  # it may be a whole file, so it goes out as it comes
+        output.arguments('"')
+        whole = yield from _bare_value(reader, lambda text: output.arguments(escaped(text)), closer, strict)
+        output.arguments('"' * whole)
+        return whole
+    whole = yield from _bare_value(reader, parts.append, closer, strict)
+    output.arguments(_typed("".join(parts), types) if whole or parts else "")
+    return whole
+
+
+def _parameters(reader: Reader, output: Output, tool: Tool | None, closer: str) -> Parse[bool]:
+    output.arguments("{")
+    separator = ""
+    while (yield from reader.accept(PARAMETER)):
+        if (key := (yield from _tag_name(reader))) is None:
+            return False
+        output.arguments(f"{separator}{quoted(key)}: ")
+        if not (yield from _value(reader, output, tool, key, closer)):
+            return False
+        separator = ", "
+        yield from reader.skip()
+    if (yield from reader.ends_within(PARAMETER, FUNCTION_END)):
+        return False
+    output.arguments("}")
+    return True
+
+
+class XmlSyntax(CallSyntax):
+    def read(self, reader: Reader, output: Output, tools: Tools, closer: str) -> Parse[bool]:
+        if not (yield from reader.accept(FUNCTION)) or not (name := (yield from _tag_name(reader))):
+            return False
+        output.open_call(name)
+        yield from reader.skip()
+        if (yield from reader.peek()) == "{":
+            whole = yield from reader.json_value(output.arguments)
+        else:
+            whole = yield from _parameters(reader, output, tools.get(name), closer)
+        output.call_is_open = not whole
+        yield from reader.skip()
+        if not (yield from reader.accept(FUNCTION_END)):
+            yield from reader.ends_within(FUNCTION_END)
+        return True
+
+    def rule(self, lark: LarkBuilder, tool: Tool) -> str:
+        head, root = f"{FUNCTION}{tool.name}>", tool.schema
+        if not tool.strict:
+            return lark.terminal(f"{literal(head)} {ANYTHING}")
+        listed = schemas.listed_properties(root) if schemas.is_divisible(root) else None
+        if listed and not any(set(key) & set("<>\n") or key != key.strip().strip("\"'") for key in listed[0]):
+            members = {key: self._parameter_rule(lark, key, schema, root) for key, schema in listed[0].items()}
+            body = lark.any_order(members, listed[1])
+        else:  # a rule about the object as a whole can be enforced only in JSON
+            body = lark.json(root) + r' "\n"'
+        return " ".join([literal(f"{head}\n"), body, literal(f"{FUNCTION_END}\n")])
+
+    @staticmethod
+    def _parameter_rule(lark: LarkBuilder, key: str, schema: Any, root: schemas.Schema) -> str:
+        start, end = literal(f"{PARAMETER}{key}>\n"), literal(f"{VALUE_END}\n")
+        options = schemas.alternatives(schema, root)
+        words = ['"None"', '"null"'] if any(map(schemas.is_null, options)) else []
+        if _is_bare(schema, root):
+            strings = [plain_string(item, PARAMETER_END) for item in options if not schemas.is_null(item)]
+            return f"{start} {lark.terminal('(' + ' | '.join(strings + words) + ') ' + end)}"
+        words = words[:1]
+        if any(item.get("type") == "boolean" and schemas.only(item, "type") for item in options):
+            words += ['"True"', '"False"']
+        return f"{start} ({' | '.join([lark.json(schemas.standalone(schema, root)), *words])}) {end}"
+
+    def write(self, name: str, arguments: Any) -> str:
+        lines = [f"{FUNCTION}{name}>"]
+        for key, value in arguments.items() if isinstance(arguments, dict) else [("arguments", arguments)]:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            lines += [f"{PARAMETER}{key}>", text, PARAMETER_END]
+        return "\n".join(["", *lines, FUNCTION_END, ""])

@@ -1,0 +1,105 @@
+"""Whatever a strict tool's grammar lets a model write, the parser turns into arguments that fit the schema."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from firstlight.errors import RequestError
+from firstlight.frontend.grammar import GrammarCompiler
+from firstlight.frontend.parsers.call_grammars import strict_grammar
+from firstlight.frontend.parsers.formats import reply_format
+from firstlight.frontend.parsers.lark import LarkBuilder
+from firstlight.frontend.parsers.reply import ParserConfig, ReplyParser
+from firstlight.frontend.parsers.tools import Tool
+from firstlight.frontend.tokenizer import Tokenizer
+from support.reply_formats import FAMILIES
+
+LEAVES = [
+    {"type": "boolean"},
+    {"type": "null"},
+    {"type": "integer", "minimum": -20, "maximum": 300},
+    {"type": "string", "maxLength": 4},
+    {"type": "string", "minLength": 2, "maxLength": 3, "description": "d"},
+    {"type": ["string", "null"], "maxLength": 2},
+    {"type": "string", "pattern": "^[a-c]{2}-[0-9]$"},
+    {"type": ["string", "null"], "enum": ["1", "", "true", None]},
+    {"enum": ["é", "7", 1.5, None]},
+    {"const": '</parameter><|"|>'},
+    {"$ref": "#/$defs/chain"},
+]
+
+
+def closed(properties, required=()):
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+def objects(inner):
+    keys = st.sampled_from(["a", "ab", "北", "c d", 'q">'])
+    return st.dictionaries(keys, inner, max_size=3).map(lambda own: closed(own, list(own)[1:]))
+
+
+SCHEMAS = objects(
+    st.recursive(
+        st.sampled_from(LEAVES),
+        lambda inner: st.one_of(
+            st.builds(
+                lambda item, n: {"type": "array", "items": item, "minItems": n, "maxItems": 2}, inner, st.integers(0, 2)
+            ),
+            st.lists(inner, min_size=2, max_size=2).map(lambda items: {"anyOf": items}),
+            objects(inner),
+        ),
+        max_leaves=3,
+    )
+).map(lambda schema: schema | {"$defs": {"chain": closed({"next": {"$ref": "#/$defs/chain"}})}})
+
+
+class Model:
+    def __init__(self, family, folder):
+        self.form = reply_format(family.template, family.template, None, None)
+        self.tokenizer = Tokenizer(family.write(folder))
+        self.compiler = GrammarCompiler(self.tokenizer, self.tokenizer.backend.get_vocab_size(), [2])
+
+    def matcher(self, schema):
+        tools = [Tool("f", schema, strict=True)]
+        _, grammar = strict_grammar(LarkBuilder(self.compiler.special_token), tools, self.form.tools)
+        return self.compiler.compile(grammar, "tools")
+
+
+@pytest.fixture(scope="module", params=["xml", "gemma"])
+def model(request, tmp_path_factory):
+    return Model(FAMILIES[request.param], tmp_path_factory.mktemp("tokenizer"))
+
+
+@settings(max_examples=60)
+@given(schema=SCHEMAS, seed=st.integers(0, 1000))
+def test_a_random_walk_through_the_grammar_is_a_valid_call(model, schema, seed):
+    matcher, dice, tokens = model.matcher(schema), random.Random(seed), []
+    while not matcher.is_accepting():
+        allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        tokens.append(dice.choice(np.flatnonzero(allowed).tolist()))
+        assert matcher.consume_token(tokens[-1]), matcher.get_error()
+    parser = ReplyParser(ParserConfig(model.form, tools={"f": Tool("f", schema, strict=True)}))
+    call, arguments = parser.feed(model.form.tools.opener + model.tokenizer.decode(tokens), last=True)
+    assert (call.text, parser.made_calls) == ("f", True)
+    jsonschema.validate(json.loads(arguments.text), schema)
+
+
+@pytest.mark.parametrize("keys", ["abc", "cba", "b"])
+def test_the_models_own_notation_is_allowed_in_any_order(model, keys):
+    schema = closed({"a": {"type": "string"}, "b": {"type": ["boolean", "null"]}, "c": {"enum": ["x", "y"]}}, "b")
+    values = {"a": 'say "<b>"\n', "b": True, "c": "y"}
+    text = model.form.tools.syntax.write("f", {key: values[key] for key in keys})
+    matcher = model.matcher(schema)
+    assert matcher.consume_tokens(model.tokenizer.encode(text, False))
+    assert matcher.is_accepting()
+
+
+@pytest.mark.parametrize("part", [{"type": "array", "uniqueItems": True}, {"$ref": "#/$defs/none"}, {"type": 5}, 7])
+def test_a_schema_that_cannot_be_enforced_is_refused(model, part):
+    with pytest.raises(RequestError, match="cannot be enforced"):
+        model.matcher(closed({"a": part}, "a"))
