@@ -125,7 +125,7 @@ class LLM:
     def reset_prefix_cache(self) -> bool:
         with self._lock:
             for engine in self._engines:
-                engine.scheduler.pool.forget_all()
+                engine.scheduler.forget_all()
         return True
 
     def _prompt(self, item: Any) -> Prompt:

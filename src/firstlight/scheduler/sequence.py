@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
+from firstlight.ir.batch import NO_SLOT, StateSlots
 from firstlight.ir.ops import BLOCK_TOKENS
 
 
@@ -18,9 +19,20 @@ class Sequence:
     drafts: list[int] = field(default_factory=list)  # guesses at the tokens to come
     computed: int = 0
     cached: int | None = None  # tokens that the prefix cache supplied at first admission
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    published: int = 0  # leading blocks that the pool already knows by key
+    running: bool = False
+    tables: "dict[int, array[int]]" = field(default_factory=dict)  # by window: the block for each 16 tokens
+    published: int = 0  # leading blocks that the pools already know by key
+    slid: int = 0  # windowed groups hold only the blocks that the tokens from here on read
+    resume_points: set[int] = field(default_factory=set)  # positions from which later prompts may go on
+    slot: int = NO_SLOT  # its recurrent state
+    backup: int = NO_SLOT  # while drafts run: the state after the first `backup_position` tokens
+    backup_position: int = 0
     _keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def reusable(self) -> int:
+        """The most tokens that the prefix cache may supply: whole blocks, and none whose logits are wanted."""
+        return min(self.wanted, len(self.tokens) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
 
     def block_key(self, index: int) -> bytes:
         """A hash of everything up to the end of a full block. SHA-256, so that equal keys mean equal content."""
@@ -33,11 +45,12 @@ class Sequence:
     def settle(self) -> None:
         """Call after appending sampled tokens. It takes back the work done on drafts that were wrong."""
         self.wanted = len(self.tokens) - 1
-        self.computed = min(self.computed, self.wanted)
+        if self.computed > self.wanted:  # recurrent state cannot be cut at a token, so it returns to its backup
+            self.computed = self.wanted if self.backup == NO_SLOT else self.backup_position
         self.drafts = []
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chunk:
     """A sequence's part of one step. The last `wanted` of its tokens need logits."""
 
@@ -45,3 +58,9 @@ class Chunk:
     start: int
     tokens: list[int]
     wanted: int
+    tables: "dict[int, array[int]]"  # the sequence's own: they change when the scheduler is next called
+    state: StateSlots | None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)

@@ -20,7 +20,7 @@ def _about(name: str) -> str:
 
 def _gauges(engine: Engine) -> dict[str, float]:
     scheduler = engine.scheduler
-    used = 1 - scheduler.pool.free / scheduler.pool.size
+    used = scheduler.usage
     return {
         "num_requests_running": len(scheduler.running),
         "num_requests_waiting": len(scheduler.waiting),
