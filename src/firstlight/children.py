@@ -5,9 +5,9 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
+IMPORT_SECONDS = 300  # for a child to import PyTorch, which can take minutes from a cold network disk
 _WATCHER = """
 import contextlib, signal, sys
 sys.stdin.read()
@@ -39,14 +39,9 @@ def describe_exit(status: int) -> str:
 
 
 def descendants() -> set[int]:
-    parents = {}
-    for status in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            parents[int(status.parent.name)] = int(status.read_text().rpartition(")")[2].split()[1])
-    found, generation = set[int](), {os.getpid()}
-    while generation := {pid for pid, parent in parents.items() if parent in generation}:
-        found |= generation
-    return found
+    import psutil  # late, since a model on one device runs without it
+
+    return {child.pid for child in psutil.Process().children(recursive=True)}
 
 
 def end_with_this_process(pids: set[int]) -> None:

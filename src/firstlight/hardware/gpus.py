@@ -11,8 +11,7 @@ from firstlight.errors import Cause
 from firstlight.hardware.child import Answer, run_probe
 from firstlight.hardware.compatibility import cuda_major_of_driver
 from firstlight.hardware.gpu_catalogue import Capability, find_gpu_model
-
-ROOT = Path("/")
+from firstlight.hardware.host import ROOT
 
 
 class DriverProblem(Enum):
@@ -130,3 +129,11 @@ def nvidia_devices(root: Path = ROOT) -> list[Path]:
         except OSError:
             continue
     return devices
+
+
+def may_have_nvidia(root: Path = ROOT) -> bool:
+    """A glance for a GPU or its driver, which spares other machines the time of asking."""
+    folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), root / "usr/lib/wsl/lib"]
+    libraries = [Path(f"{folder}/{name}.so.1") for folder in folders for name in ("libcuda", "libnvidia-ml")]
+    driver_nodes = [root / "dev/nvidiactl", root / "dev/nvmap"]  # the second is a Jetson's
+    return any(map(os.path.exists, [*libraries, *driver_nodes])) or bool(nvidia_devices(root))

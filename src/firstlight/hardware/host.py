@@ -122,12 +122,3 @@ def cpu_name() -> str:
 def cache_folder() -> Path:
     shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("FIRSTLIGHT_CACHE") or Path(shared) / "firstlight")
-
-
-def may_have_nvidia(root: Path = ROOT) -> bool:
-    """A glance for a GPU or its driver, which spares other machines the time of asking."""
-    folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), root / "usr/lib/wsl/lib"]
-    if any(os.path.exists(f"{folder}/{name}.so.1") for folder in folders for name in ("libcuda", "libnvidia-ml")):
-        return True
-    vendors = (_read(path) for path in root.glob("sys/bus/pci/devices/*/vendor"))
-    return any(root.glob("dev/nvidia*")) or (root / "dev/nvmap").exists() or "0x10de" in vendors

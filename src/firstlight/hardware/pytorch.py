@@ -6,8 +6,10 @@ from pathlib import Path
 
 from firstlight.errors import Cause
 from firstlight.hardware.child import Failure, run_probe
+from firstlight.hardware.compatibility import driver_runs, runs_on
 from firstlight.hardware.fatbin import gpu_code
-from firstlight.hardware.gpus import Gpu, gpu_from_facts
+from firstlight.hardware.gpu_catalogue import Capability
+from firstlight.hardware.gpus import Driver, Gpu, gpu_from_facts
 from firstlight.hardware.interpreter import Interpreter
 
 CUDA_LIBRARY = re.compile(r"lib(cu(dart|blas|dnn|fft|rand|solver|sparse|pti|file)|nv(rtc|JitLink|shmem|Tools)|nccl)")
@@ -35,6 +37,18 @@ class TorchBuild:
     failure: Failure | None  # of `import torch`; the fields above then come from its files
     loaded: tuple[Path, ...] = ()  # the shared libraries in a process that has imported it
     gpus: tuple[Gpu, ...] = ()
+
+    @property
+    def lacks_cuda(self) -> bool:
+        return not self.cuda and not self.archs
+
+    def lacks_code_for(self, capability: Capability) -> bool:
+        """False where the build's architectures are not known."""
+        return bool(self.archs) and not runs_on(self.archs, capability)
+
+    def is_too_new_for(self, driver: Driver) -> bool:
+        """A build that has listed the GPUs runs on the driver, whatever their versions say."""
+        return not self.gpus and not driver_runs(driver.cuda_major, self.cuda or "")
 
 
 def _assigned(source: str, name: str) -> str | None:

@@ -5,18 +5,26 @@ import shlex
 import sys
 from dataclasses import dataclass
 
+from firstlight.children import IMPORT_SECONDS
 from firstlight.errors import Cause, StartError
 from firstlight.hardware import host
-from firstlight.hardware.compatibility import arch_name, driver_runs, runs_on, version_numbers
+from firstlight.hardware.compatibility import arch_name, version_numbers
 from firstlight.hardware.gpu_catalogue import Capability
-from firstlight.hardware.gpus import Driver, DriverProblem, Gpu, find_driver, nvidia_devices, visible_gpus
+from firstlight.hardware.gpus import (
+    Driver,
+    DriverProblem,
+    Gpu,
+    find_driver,
+    may_have_nvidia,
+    nvidia_devices,
+    visible_gpus,
+)
 from firstlight.hardware.interpreter import find_interpreter
 from firstlight.hardware.pytorch import TorchBuild, find_torch, import_cause
 from firstlight.hardware.torch_wheels import suitable_wheel
 from firstlight.hardware.triton_setup import TritonSetup, prepare_triton
 
 OLDEST_TORCH = (2, 7)
-IMPORT_SECONDS = 300
 USE_THE_CPU = "or pass --device cpu"
 
 
@@ -47,16 +55,16 @@ def _torch_problem(torch: TorchBuild | None, gpus: tuple[Gpu, ...], driver: Driv
     if torch.failure:
         cause = import_cause(torch.failure) or Cause.PACKAGE_VERSION_CONFLICT
         return cause, f"PyTorch {torch.version} cannot be imported: {torch.failure!s:.300}"
-    if not torch.cuda and not torch.archs:
+    if torch.lacks_cuda:
         return (
             Cause.TORCH_ARCH_UNSUPPORTED,
             f"PyTorch {torch.version} has no CUDA, so it cannot use the {gpus[0].name}.",
         )
     for gpu in gpus:
-        if gpu.capability and torch.archs and not runs_on(torch.archs, gpu.capability):
+        if gpu.capability and torch.lacks_code_for(gpu.capability):
             lack = f"PyTorch {torch.version} has no code for the {gpu.name} ({arch_name(gpu.capability)})"
             return Cause.TORCH_ARCH_UNSUPPORTED, f"{lack}. It is compiled for {' '.join(torch.archs)}."
-    if not torch.gpus and not driver_runs(driver.cuda_major, torch.cuda or ""):
+    if torch.is_too_new_for(driver):
         message = (
             f"PyTorch is built for CUDA {torch.cuda}, and driver {driver.version} runs {driver.cuda_major}.x at most."
         )
@@ -89,7 +97,7 @@ def _checked_torch(gpus: tuple[Gpu, ...], driver: Driver) -> dict[Capability, Tr
 
 def find_gpus(wanted: int, required: bool) -> list[FoundGpu]:
     """The first `wanted` GPUs, or fewer. None at all only if none is present and none is `required`."""
-    if not required and (os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not host.may_have_nvidia()):
+    if not required and (os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not may_have_nvidia()):
         return []
     driver = find_driver(start_cuda=True)
     if not (gpus := _visible(driver, required)[:wanted]):

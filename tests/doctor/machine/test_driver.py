@@ -5,7 +5,7 @@ import pytest
 
 from firstlight.doctor.machine import examine
 from firstlight.errors import Cause
-from firstlight.hardware.gpus import DriverProblem, find_driver, nvidia_devices, visible_gpus
+from firstlight.hardware.gpus import DriverProblem, find_driver, may_have_nvidia, nvidia_devices, visible_gpus
 from support.machines import A10, CRASH, RTX_PRO_6000, THOR
 
 
@@ -67,6 +67,15 @@ def test_a_missing_driver_matters_only_with_a_device(env, tmp_path, monkeypatch)
     assert [device.name for device in devices] == ["0000:01:00.0"]
     monkeypatch.setattr(sys.modules["firstlight.doctor.machine.survey"], "nvidia_devices", lambda: devices)
     assert causes(env) == [Cause.DRIVER_NOT_VISIBLE]
+
+
+@pytest.mark.parametrize("sign", ["dev/nvidia0", "dev/nvidiactl", "dev/nvmap", "usr/lib/wsl/lib/libcuda.so.1"])
+def test_any_sign_of_a_gpu_is_worth_asking_the_driver(tmp_path, monkeypatch, sign):
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    assert not may_have_nvidia(tmp_path)
+    (tmp_path / sign).parent.mkdir(parents=True)
+    (tmp_path / sign).touch()
+    assert may_have_nvidia(tmp_path)
 
 
 def test_a_driver_too_old_for_torch(env, driver):

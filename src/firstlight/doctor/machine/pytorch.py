@@ -7,7 +7,7 @@ from firstlight.doctor.machine import advice
 from firstlight.doctor.machine.remarks import Remarks, finding
 from firstlight.doctor.machine.survey import Machine
 from firstlight.errors import Cause
-from firstlight.hardware.compatibility import MINIMUM_DRIVER, driver_runs, runs_on
+from firstlight.hardware.compatibility import MINIMUM_DRIVER
 from firstlight.hardware.pytorch import TorchBuild, import_cause
 
 _OLD_CPU = Text(
@@ -58,9 +58,9 @@ def _check_cpu_build(machine: Machine, torch: TorchBuild) -> Remarks:
         yield finding(Cause.TORCH_ARCH_UNSUPPORTED, summary, seen, *advice.install_torch(machine))
 
 
-def _check_driver_age(machine: Machine, torch: TorchBuild, cuda: str) -> Remarks:
-    driver, libcuda = machine.driver, machine.libcuda.loaded
-    if driver_runs(driver.cuda_major, cuda):
+def _check_driver_age(machine: Machine, torch: TorchBuild) -> Remarks:
+    driver, libcuda, cuda = machine.driver, machine.libcuda.loaded, torch.cuda
+    if not torch.is_too_new_for(driver):
         return
     if libcuda and "compat" in libcuda.resolve().parent.parts[-2:] and not driver.problem:
         return  # NVIDIA's forward-compatibility package runs a newer CUDA on an older driver
@@ -82,7 +82,7 @@ def _check_archs(machine: Machine, torch: TorchBuild) -> Remarks:
             "PyTorch did not say which GPUs it is compiled for, so that was not checked.",
             "未能获知 PyTorch 为哪些 GPU 编译，因此没有检查这一项。",
         )
-    elif unfit := [name for gpu, name in machine.capabilities.items() if not runs_on(torch.archs, gpu)]:
+    elif unfit := [name for gpu, name in machine.capabilities.items() if torch.lacks_code_for(gpu)]:
         names = ", ".join(unfit)
         summary = Text(
             f'PyTorch {torch.version} has no code for {names}: kernels will fail with "no kernel image is available".',
@@ -108,8 +108,8 @@ def check_torch_build(machine: Machine) -> Remarks:
             " ".join(["The GPU needs PyTorch, which is not installed.", *(fix.en for fix in fixes)]),
             "".join(["使用 GPU 需要 PyTorch，但尚未安装。", *(fix.zh for fix in fixes)]),
         )
-    elif not torch.cuda and not torch.archs:
+    elif torch.lacks_cuda:
         yield from _check_cpu_build(machine, torch)
     elif torch.hip is None:
-        yield from _check_driver_age(machine, torch, torch.cuda or "")
+        yield from _check_driver_age(machine, torch)
         yield from _check_archs(machine, torch)

@@ -15,7 +15,7 @@ from firstlight.hardware.libcuda import Libcuda, find_libcuda
 from firstlight.hardware.pytorch import TorchBuild, find_torch
 from firstlight.hardware.toolchain import c_compiler
 
-IMPORT_SECONDS = 20
+PATIENCE_SECONDS = 20  # for `import torch`; far less than a start allows, since a hang is itself a finding
 SHARED_MEMORY = Path("/dev/shm")
 
 
@@ -91,7 +91,7 @@ def survey(python: str | None) -> Machine:
     driver = find_driver(start_cuda=True)
     gpus = visible_gpus(driver.gpus) or driver.gpus
     known = bool(gpus) and all(gpu.capability for gpu in gpus)
-    torch = find_torch(interpreter, ask_gpus=not known, seconds=IMPORT_SECONDS)
+    torch = find_torch(interpreter, ask_gpus=not known, seconds=PATIENCE_SECONDS)
     if torch and torch.gpus and not torch.hip:
         gpus = torch.gpus
     modules = compiled_modules(interpreter, torch)
