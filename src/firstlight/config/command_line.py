@@ -1,5 +1,6 @@
 """vLLM's command line, also as it arrives after a trip through a forum, into Settings."""
 
+import itertools
 import re
 import shutil
 import textwrap
@@ -36,8 +37,26 @@ def _words(arguments: list[str]) -> Iterator[str]:
         yield word
 
 
-def _is_boolean(word: str) -> bool:
-    return word.lower() in values.BOOLEANS
+def _take_value(kind: str, attached: str | None, words: list[str]) -> Any:
+    """A flag's value: what followed its "=", or else what it takes from the front of `words`. None if it has none."""
+    if attached is not None:
+        return [attached] if kind == "list" else attached
+    unflagged = list(itertools.takewhile(lambda word: not _FLAG.fullmatch(word), words))
+    if kind == "list":
+        del words[: len(unflagged)]
+        return unflagged or None
+    if kind == "switch":
+        return words.pop(0) if unflagged and words[0].lower() in values.BOOLEANS else True
+    return words.pop(0) if unflagged else None
+
+
+def _check_one_model(settings: list[tuple[str, Any]]) -> None:
+    models = {value for name, value in settings if name == "model"}
+    if len(models) > 1:
+        message = f"One model is expected, but {len(models)} words stand outside any flag."
+        raise StartError(
+            Cause.BAD_ARGUMENT, message, "look for a flag that lost its dashes, or a value that needs quotes"
+        )
 
 
 def split_flags(arguments: list[str], own: dict[str, bool]) -> tuple[list[tuple[str, Any]], dict[str, Any]]:
@@ -50,30 +69,21 @@ def split_flags(arguments: list[str], own: dict[str, bool]) -> tuple[list[tuple[
         if not (flag := _FLAG.fullmatch(word := words.pop(0))):
             positionals.append(word)
             continue
-        head, dot, path = flag[1].partition(".")
+        head, dot, key = flag[1].partition(".")  # --flag.key sets one key of a JSON value
         name, negated = head.lstrip(DASHES).replace("_", "-"), False
         if name not in own:
             name, negated = lookup(head, abbreviated=True)
-        kind = "one" if dot or own.get(name) else "switch" if name in own else arity(name)
-        given = [] if flag[2] is None else [flag[2]]
-        while words and not _FLAG.fullmatch(words[0]) and (not given or (kind == "list" and flag[2] is None)):
-            if kind == "switch" and not _is_boolean(words[0]):
-                break
-            given.append(words.pop(0))
-        if not given and kind != "switch" and name != "hf-token":  # bare, that means the saved token
+        kind = ("one" if own[name] else "switch") if name in own else arity(name)
+        value = _take_value("one" if dot else kind, flag[2], words)
+        if value is None and name != "hf-token":  # bare, that means the saved token
             raise StartError(Cause.BAD_ARGUMENT, f"--{name} needs a value.")
-        value = given if kind == "list" else given[0] if given else True if kind == "switch" else None
         if name in own:
             command[name] = value
         else:
-            settings.append(("no-" * negated + name + dot + path, value))
-    models = {*positionals, *(value for name, value in settings if name == "model")}
-    if len(models) > 1:
-        message = f"One model is expected, but {len(models)} words stand outside any flag."
-        raise StartError(
-            Cause.BAD_ARGUMENT, message, "look for a flag that lost its dashes, or a value that needs quotes"
-        )
-    return [*settings, *(("model", model) for model in positionals)], command
+            settings.append((f"{'no-' if negated else ''}{name}{dot}{key}", value))
+    settings += [("model", word) for word in positionals]
+    _check_one_model(settings)
+    return settings, command
 
 
 def help_text(usage: str, own: dict[str, str]) -> str:

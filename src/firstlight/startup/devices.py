@@ -75,13 +75,17 @@ def _forced(settings: Settings) -> tuple[str | None, str | None]:
     return None if backend == "auto" else backend, settings.kernels if dot else None
 
 
+def _core_count(settings: Settings) -> int:
+    return len(settings.cpu_cores) or host.usable_cores()
+
+
 def _threads(settings: Settings, ranks: int) -> int:
     if missing := sorted(set(settings.cpu_cores) - set(host.allowed_cpus())):
         message = (
             f"This process may not run on core {missing[0]}, which --cpu-cores or VLLM_CPU_OMP_THREADS_BIND names."
         )
         raise StartError(Cause.BAD_ARGUMENT, message, "drop the setting: firstlight finds its cores itself")
-    return settings.threads or max(1, (len(settings.cpu_cores) or host.usable_cores()) // ranks)
+    return settings.threads or max(1, _core_count(settings) // ranks)
 
 
 def _check_cpu_backend(settings: Settings, backend: str, dtype: str) -> None:
@@ -111,20 +115,28 @@ def _check_cpu_backend(settings: Settings, backend: str, dtype: str) -> None:
         )
 
 
+def _cpu_title(ranks: int, threads: int) -> str:
+    workers = "1 thread" if threads == 1 else f"{threads} threads"
+    if ranks > 1:
+        workers = f"{ranks} ranks of {workers}"
+    return f"{host.cpu_name()}, {workers}"
+
+
 def _cpu(settings: Settings, ranks: int) -> Devices:
     forced, only = _forced(settings)
-    dtype = settings.dtype if settings.dtype != "auto" else "float16" if forced == "triton" else "bfloat16"
+    automatic = "float16" if forced == "triton" else "bfloat16"
+    dtype = automatic if settings.dtype == "auto" else settings.dtype
     backend = forced or ("cpu" if dtype == "bfloat16" else "torch")
     _check_cpu_backend(settings, backend, dtype)
-    threads, (size, source) = _threads(settings, ranks), host.available_memory()
-    budget = MemoryBudget(size // ranks, source if ranks == 1 else f"to each of {ranks} ranks {source}")
-    title = f"{host.cpu_name()}, {f'{ranks} ranks of ' * (ranks > 1)}{threads} thread{'s' * (threads > 1)}"
-    shares = (
-        host.split_cpus(list(settings.cpu_cores) or host.allowed_cpus(), ranks) if ranks > 1 else [settings.cpu_cores]
-    )
+    threads = _threads(settings, ranks)
+    size, source = host.available_memory()
+    shares = [settings.cpu_cores]
+    if ranks > 1:
+        shares = host.split_cpus(list(settings.cpu_cores) or host.allowed_cpus(), ranks)
+        source = f"to each of {ranks} ranks {source}"
     targets = [Target(backend, "cpu", dtype, threads, cpus or settings.cpu_cores, only) for cpus in shares]
-    crowded = ranks > (len(settings.cpu_cores) or host.usable_cores())
-    return Devices(targets, [budget] * ranks, title, crowded=crowded)
+    budgets = [MemoryBudget(size // ranks, source)] * ranks
+    return Devices(targets, budgets, _cpu_title(ranks, threads), crowded=ranks > _core_count(settings))
 
 
 def _gpu_dtype(settings: Settings, gpu: FoundGpu, stored: set[str]) -> str:
