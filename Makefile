@@ -3,14 +3,27 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILT_FROM := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
+# On x86-64, the Arm kernels and older CPUs are tested under emulation.
+EMULATION := $(if $(filter x86_64,$(shell uname -m)),qemu-aarch64 qemu-x86_64 aarch64-linux-gnu-g++)
 
-.PHONY: serve test lint
+.PHONY: serve test test-all emulation lint
 
 serve: $(VENV)/installed
 	$(BIN)/firstlight serve $(MODEL) $(FLAGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses auto --dist worksteal $(FLAGS)
+	$(PYTEST) -m "not slow" $(FLAGS)
+
+test-all: emulation $(VENV)/installed-dev
+	$(PYTEST) $(FLAGS)
+
+# Without these programs their tests would be skipped, and test-all would pass without having run them.
+emulation:
+	@for program in $(EMULATION); do \
+	  command -v $$program >/dev/null || \
+	    { echo "$$program is missing: apt-get install qemu-user g++-aarch64-linux-gnu" >&2; exit 1; }; \
+	done
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
