@@ -2,8 +2,8 @@
 
     python benchmarks/gpu_check.py [--rehearse]
 
-It runs from a checkout, with only PyTorch, Triton and transformers installed, and needs a GPU of 24 GB and 26 GB of
-temporary files. --rehearse runs the same steps on the CPU with a toy model, to test this script.
+It runs from a checkout, with only PyTorch, Triton, transformers and ml-dtypes installed, and needs a GPU of 24 GB and
+26 GB of temporary files. --rehearse runs the same steps on the CPU with a toy model, to test this script.
 """
 
 import gc
@@ -109,7 +109,7 @@ def our_speed(folder: Path, bandwidth: float) -> tuple[float, float]:
         llm.generate([[7] * length] * prompts, params, use_tqdm=False)
 
     program = llm._engines[0].workers.runner.executable._program
-    read = sum(matrix.size(2) for op in program.ops if isinstance(op, Linear) for matrix in op.matrices)
+    read = sum(matrix.size(2) for op in program.ops if isinstance(op, Linear) for matrix in op.projection.matrices)
     speed, prefill = decode_speed(generate), PROMPT_TOKENS / seconds(lambda: generate(1, length=PROMPT_TOKENS))
     many = 16 * decode_speed(lambda count: generate(count, prompts=16))
     share = speed * read / bandwidth

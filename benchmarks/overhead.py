@@ -21,7 +21,7 @@ BODY = {"prompt": [1000], "max_tokens": 32, "ignore_eos": True, "temperature": 1
 
 def main() -> None:
     started = start(resolve({"model": sys.argv[1], "kernels": "cpu", "log_level": "error"}))
-    tape, program = started.engines[0].workers.runner.executable, started.plan.model.program
+    tape, program = started.engines[0].workers.runner.executable, started.plan.programs[0]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with listen("127.0.0.1", 0) as listener, serving_in_background(started, listener):
 
@@ -30,7 +30,7 @@ def main() -> None:
 
         ask(0)
         for users in (1, 16):
-            seconds, began = np.zeros(len(program.ops)), time.perf_counter()
+            seconds, began = np.zeros(sum(op.has_kernel for op in program.ops)), time.perf_counter()
             tape.seconds = seconds
             with ThreadPoolExecutor(users) as clients:
                 list(clients.map(ask, range(users)))

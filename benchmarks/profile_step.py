@@ -15,42 +15,51 @@ from array import array
 import numpy as np
 
 from firstlight.backends.cpu.limits import LimitMeter
-from firstlight.bench.fractions import op_work, screened
+from firstlight.bench.fractions import op_work, screens
 from firstlight.config.resolve import resolve
 from firstlight.ir import ops
+from firstlight.ir.batch import StateSlots
+from firstlight.ir.state import BLOCK_TOKENS, blocks_for
 from firstlight.runner.batching import BatchBuilder, Draw
-from firstlight.scheduler.scheduler import blocks_for
 from firstlight.startup.start import Started, start
 
 
 def label(op: ops.Op) -> str:
     if isinstance(op, ops.Linear):
-        return f"{op.slot} {op.x.width}>{sum(matrix.outputs for matrix in op.matrices)}"
+        return f"{op.slot} {op.x.width}>{sum(matrix.outputs for matrix in op.projection.matrices)}"
     return op.slot
 
 
 def profile(started: Started, case: str, seconds: float, draw: Draw, meter: LimitMeter) -> None:
     sequences, new, cached = map(int, re.split("[x@]", case))
-    runner, program = started.engines[0].workers.runner, started.plan.model.program
+    runner, program = started.engines[0].workers.runner, started.plan.programs[0]
     builder, filler, blocks = BatchBuilder(), BatchBuilder(), blocks_for(cached + new)
     random = np.random.default_rng(0)
     for sequence in range(sequences):
         table = array("i", range(sequence * blocks, (sequence + 1) * blocks))
-        for first in range(0, cached, ops.BLOCK_TOKENS):  # a token in each block puts real pages under the cache
-            filler.add([1], 0, table[first // ops.BLOCK_TOKENS :], [])
-        builder.add(random.integers(1000, 40000, new).tolist(), cached, table, [draw])
+        state = StateSlots(sequence, sequence)
+        for first in range(0, cached, BLOCK_TOKENS):  # a token in each block puts real pages under the cache
+            filler.add([1], 0, dict.fromkeys(program.windows, table[first // BLOCK_TOKENS :]), [], state=state)
+        builder.add(
+            random.integers(1000, 40000, new).tolist(),
+            cached,
+            dict.fromkeys(program.windows, table),
+            [draw],
+            state=state,
+        )
     if cached:
         runner.step(filler.build())
     batch = builder.build()
     for _ in range(9 if sequences == new == 1 else 1):  # the output layer's int8 copy takes eight steps to make
         runner.step(batch)
     walls, rounds, began = [], [], time.perf_counter()
-    halved = None if draw.temperature else screened(program, started.plan.kernels["linear"], sequences)
-    works = np.array([op_work(op, sequences, new, cached, halved) for op in program.ops])
-    labels = np.array([label(op) for op in program.ops])
+    screened = not draw.temperature and screens(started.plan.kernels["linear"], sequences)
+    played = [op for op in program.ops if op.has_kernel]
+    works = np.array([op_work(op, sequences, new, cached, screened) for op in played])
+    labels = np.array([label(op) for op in played])
     groups = {"all ops": labels != ""} | {name: labels == name for name in labels}
     while len(rounds) < 5 or time.perf_counter() - began < seconds:
-        spent = runner.executable.seconds = np.zeros(len(program.ops))
+        spent = runner.executable.seconds = np.zeros(len(played))
         before = time.perf_counter()
         runner.step(batch)
         walls.append(time.perf_counter() - before)
@@ -80,6 +89,7 @@ def main() -> None:
         "kernels": given.kernels,
         "threads": given.threads,
         "max_num_batched_tokens": 2048,
+        "language_model_only": True,
         "log_level": "error",
     }
     started = start(resolve({"model": given.model, **settings}))

@@ -16,12 +16,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.tensors import DTYPES
 from firstlight.checkpoint.weights import DeclaredWeights
-from firstlight.ir.floats import Array, to_bfloat16
+from firstlight.ir.floats import BFLOAT16, Array
 from firstlight.ir.weights import Matrix, Vector
-from firstlight.models.builder import Builder
-from firstlight.models.decoder import build_decoder
-from firstlight.models.sharding import Shard
-from firstlight.models.spec import read_spec
+from firstlight.models.families import read_network
+from firstlight.models.layers.builder import Builder
 
 QWEN3 = {
     "architectures": ["Qwen3ForCausalLM"],
@@ -46,6 +44,9 @@ SHAPES: dict[str, dict[str, Any]] = {
 SHAPES["qwen3-30b-a3b"] = QWEN3 | dict(zip(SIZES, (48, 2048, 6144, 32, 4), strict=True))
 SHAPES["qwen3-30b-a3b"] |= {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "norm_topk_prob": True}
 SHAPES["qwen3-30b-a3b"] |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+SHAPES["qwen3.5-0.8b"] = QWEN3 | dict(zip(SIZES, (24, 1024, 3584, 8, 2), strict=True))
+SHAPES["qwen3.5-0.8b"] |= {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text", "head_dim": 256}
+SHAPES["qwen3.5-0.8b"] |= {"vocab_size": 248320, "tie_word_embeddings": True, "linear_num_value_heads": 16}
 W4A16 = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}}
 FORMATS: dict[str, dict[str, Any] | None] = {
     "bf16": None,
@@ -59,11 +60,13 @@ SPREAD = 0.02
 class Tensors(DeclaredWeights):
     """Lists the tensors that a model asks for, each with a way to make it."""
 
+    is_stored = True
+
     def __init__(self, form: str) -> None:
         super().__init__(None)
         self.entries: dict[str, tuple[str, tuple[int, ...], Callable[[], Array]]] = {}
         self._form, self._random = form, np.random.default_rng(0)
-        self._floats = to_bfloat16(self._random.normal(0, SPREAD, (1, POOL)))[0]
+        self._floats = self._random.normal(0, SPREAD, POOL).astype(BFLOAT16)
         self._fp8 = self._random.integers(0, 256, POOL, np.uint8) & 0xBF  # finite, and below 2
         self._words = self._random.integers(0, 2**32, POOL, np.uint32)
 
@@ -71,10 +74,10 @@ class Tensors(DeclaredWeights):
         self.entries[name] = dtype, shape, lambda: np.resize(pool[self._random.integers(POOL // 2) :], shape)
 
     def _filled(self, name: str, value: float, *shape: int) -> None:
-        self.entries[name] = "BF16", shape, lambda: to_bfloat16(np.full((1, math.prod(shape)), value))
+        self.entries[name] = "BF16", shape, lambda: np.full(shape, value, BFLOAT16)
 
     def linear(self, module: str, outputs: int, inputs: int) -> Matrix:
-        if self._form == "bf16" or not module.endswith("_proj"):
+        if self._form == "bf16" or not module.endswith(("_proj", "_qkv", "_z")):
             return self.table(f"{module}.weight", outputs, inputs)
         if self._form == "int4":
             self._drawn(f"{module}.weight_packed", "I32", self._words, outputs, inputs // 8)
@@ -88,9 +91,9 @@ class Tensors(DeclaredWeights):
         self._drawn(name, "BF16", self._floats, *shape)
         return super().table(name, *shape)
 
-    def vector(self, name: str, length: int) -> Vector:
-        self._filled(name, 1, length)
-        return super().vector(name, length)
+    def vector(self, name: str, *shape: int) -> Vector:
+        self._filled(name, 1 / shape[-1] if len(shape) > 1 else 1, *shape)  # a convolution averages its taps
+        return super().vector(name, *shape)
 
     def save(self, path: Path) -> None:
         header, end = {}, 0
@@ -115,7 +118,7 @@ def _write_tokenizer(folder: Path) -> None:
 def write_model(config: dict[str, Any], folder: Path, form: str = "bf16") -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     tensors = Tensors(form)
-    build_decoder(Builder(tensors, Shard()), read_spec(Config(config)))
+    read_network(Config(config)).build(Builder(tensors))
     tensors.save(folder / "model.safetensors")
     quantization = {"quantization_config": FORMATS[form]} if FORMATS[form] else {}
     (folder / "config.json").write_text(json.dumps(config | quantization, indent=2))

@@ -85,7 +85,7 @@ void deal_nibbles(uint8_t* words, int64_t count) {
 
 void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t source_stride, int64_t rows,
              int64_t columns, int64_t first, int64_t spacing) {
-  const int64_t bits = matrix->format == FL_BF16 ? 16 : matrix->format == FL_INT4 ? 4 : 8;
+  const int64_t bits = matrix->encoding == FL_FLOAT ? 16 : matrix->encoding == FL_INT4 ? 4 : 8;
   const int64_t row_bytes = bits == 4 ? (columns + 7) / 8 * 4 : columns * bits / 8;
   const int64_t groups = (matrix->depth + matrix->group - 1) / matrix->group;
   parallel_for(*static_cast<Pool*>(pool), (rows + FL_STRIP - 1) / FL_STRIP, [&](int64_t task, int) {
@@ -98,7 +98,7 @@ void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t 
       targets[row] = matrix->codes + panel * matrix->depth * PANEL * bits / 8 + column / FL_STRIP * FL_LINE +
                      column % FL_STRIP * (bits == 8 ? 2 : 4);
       // A NaN weight makes its whole output NaN. Saying so in the scale spares the decoders that case.
-      if (matrix->format == FL_FP8 && holds_fp8_nan(from + row * source_stride, columns))
+      if (matrix->encoding == FL_FP8 && holds_fp8_nan(from + row * source_stride, columns))
         matrix->scales[panel * groups * PANEL + column] = NAN;
     }
     const bool whole_strip = count == FL_STRIP && first % FL_STRIP == 0;

@@ -75,6 +75,7 @@ struct alignas(64) Share {
 class Scratch {
  public:
   uint8_t* data() const { return memory_.get(); }
+  size_t size() const { return size_; }
 
   void reserve(size_t bytes) {
     if (bytes <= size_) return;
@@ -176,6 +177,8 @@ uint8_t* Pool::reserve_shared(size_t bytes) {
 }
 
 uint8_t* Pool::private_scratch(int thread) const { return state_->scratch[thread].data(); }
+
+size_t Pool::scratch_bytes() const { return state_->shared.size() + state_->count * state_->scratch[0].size(); }
 
 #if defined(__x86_64__)
 FlushDenormals::FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(0x9fc0); }

@@ -23,6 +23,7 @@ class Pool {
   void reserve_private(size_t bytes);
   uint8_t* reserve_shared(size_t bytes);
   uint8_t* private_scratch(int thread) const;
+  size_t scratch_bytes() const;
 
  private:
   struct State;

@@ -35,6 +35,8 @@ void* fl_pool_create(int64_t threads) {
 
 void fl_pool_destroy(void* pool) { delete static_cast<Pool*>(pool); }
 
+int64_t fl_scratch_bytes(void* pool) { return static_cast<int64_t>(static_cast<Pool*>(pool)->scratch_bytes()); }
+
 double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes) {
   return static_cast<const KernelSet*>(kernels)->stream(*static_cast<Pool*>(pool), memory, bytes);
 }

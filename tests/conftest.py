@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from support import checkpoints
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and OpenMP's idle threads spin
+os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}  # tests run side by side, and idle threads spin
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -38,9 +39,26 @@ def tiny_copy(tiny, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def smol():
+def family(tmp_path_factory):
+    """From a name of support.families to its checkpoint."""
+    from support.families import write_family
+
+    return functools.cache(lambda name: write_family(tmp_path_factory.mktemp("family"), name))
+
+
+def _downloaded(repository):
     from pathlib import Path
 
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(checkpoints.SMOL, allow_patterns=["*.json", "*.safetensors"]))
+    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.jinja", "*.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return _downloaded(checkpoints.SMOL)
+
+
+@pytest.fixture(scope="session")
+def granite():
+    return _downloaded(checkpoints.GRANITE)

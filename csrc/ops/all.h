@@ -5,16 +5,19 @@
 #include "integers.h"
 #include "tile.h"
 #include "rowwise.h"
+#include "elementwise.h"
+#include "norm.h"
 #include "linear.h"
 #include "experts.h"
 #include "cache.h"
 #include "rope.h"
 #include "attention.h"
+#include "recurrent.h"
 #include "sample.h"
 #ifdef __AVX2__  // narrower vectors are bound by arithmetic, so reading less would gain them nothing
 #include "screen.h"
 #else
-constexpr auto linear_or_screened = linear;
+constexpr auto run_linear = whole_product;
 #endif
 #include "limits.h"
 // clang-format on
@@ -24,15 +27,5 @@ void untyped(Pool& pool, const void* arguments, const FlBatch& batch) {
   OP(pool, *static_cast<const Arguments*>(arguments), batch);
 }
 
-// In the order of FlOpKind.
-constexpr KernelSet KERNELS = {{
-    untyped<FlEmbed, embed>,
-    untyped<FlNorm, norm>,
-    untyped<FlLinear, linear_or_screened>,
-    untyped<FlRope, rope>,
-    untyped<FlAttention, attention>,
-    untyped<FlSelect, select_rows>,
-    untyped<FlSample, sample>,
-    untyped<FlExperts, experts>,
-    untyped<FlReorder, reorder>,
-}, stream, spin};
+#define ENTRY(Arguments, kernel) untyped<Arguments, kernel>,
+constexpr KernelSet KERNELS = {{FL_EACH_OP(ENTRY)}, stream, spin};

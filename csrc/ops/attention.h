@@ -15,6 +15,8 @@ struct QueryGroup {
   int64_t first_partial;  // where its spans' results go, when spans are separate tasks
 };
 
+INLINE int64_t group_of(const FlAttention& op) { return op.queries.width / (op.cache.heads * op.cache.dim); }
+
 // A row of results: `padded` unnormalized outputs, then the top score (in powers of two) and the sum of weights.
 class Attender {
  public:
@@ -25,7 +27,7 @@ class Attender {
         kv_head_(queries.kv_head),
         length_(queries.length),
         padded_(padded_dim(cache_)),
-        group_(cache_.heads / cache_.kv_heads),
+        group_(group_of(op)),
         rows_(run_.count * group_) {}
 
   static int64_t result_width(const FlCache& cache) { return padded_dim(cache) + FL_STRIP; }
@@ -35,13 +37,13 @@ class Attender {
 
   void stage(Input* queries) const {
     for (int64_t row = 0; row < rows_; ++row)
-      for (int64_t at = 0; at < cache_.head_dim; at += LINE / sizeof(Bf16)) {
+      for (int64_t at = 0; at < cache_.dim; at += LINE / sizeof(Bf16)) {
         prefetch(address_of(head_of(op_.queries, row) + at));
         prefetch(address_of(head_of(op_.out, row) + at));
       }
     for (int64_t row = 0; row < rows_; ++row, queries += padded_) {
-      stage_inputs(queries, head_of(op_.queries, row), cache_.head_dim);
-      for (int64_t at = cache_.head_dim; at < padded_; ++at) queries[at] = 0;
+      stage_inputs(queries, head_of(op_.queries, row), cache_.dim);
+      for (int64_t at = cache_.dim; at < padded_; ++at) queries[at] = 0;
     }
   }
 
@@ -100,20 +102,23 @@ class Attender {
   void clear(float* total) const { total[padded_ + 1] = 0; }
 
   void emit(int64_t row, const float* total) const {
-    alignas(64) Bf16 rounded[MAX_HEAD_DIM];
-    const float scale = 1 / total[padded_ + 1];
+    alignas(64) Bf16 rounded[FL_MAX_HEAD_DIM];
+    float sum = total[padded_ + 1];
+    if (op_.sinks) sum += power_of_two(minimum(splat(op_.sinks[kv_head_ * group_ + row % group_] * LOG2_E - total[padded_]), splat(126)))[0];
+    const float scale = 1 / sum;
     for (int64_t at = 0; at < padded_; at += LANES) store_values(rounded + at, load<Floats>(total + at) * scale);
-    copy_bf16(head_of(op_.out, row), rounded, cache_.head_dim);
+    copy_bf16(head_of(op_.out, row), rounded, cache_.dim);
+    if (kv_head_ == 0 && row % group_ == 0) Row(op_.out, run_.row + row / group_).pad();
   }
 
  private:
   int64_t end_key(int64_t row) const {
     return op_.causal ? run_.position + static_cast<uint32_t>(row) / static_cast<uint32_t>(group_) + 1 : length_;
   }
-  int64_t first_key(int64_t row) const { return op_.window ? larger(0, end_key(row) - op_.window) : 0; }
+  int64_t first_key(int64_t row) const { return cache_.window ? larger(0, end_key(row) - cache_.window) : 0; }
 
   Bf16* head_of(const FlBuffer& buffer, int64_t row) const {
-    return row_of<Bf16>(buffer, run_.row + row / group_) + (kv_head_ * group_ + row % group_) * cache_.head_dim;
+    return row_of<Bf16>(buffer, run_.row + row / group_) + (kv_head_ * group_ + row % group_) * cache_.dim;
   }
 
   template <int ROWS, int STRIPS>
@@ -146,9 +151,9 @@ class Attender {
   // Turns scores into weights. The rows go side by side, so that each hides the others' latency.
   template <int ROWS>
   __attribute__((noinline)) void soften(const float* scores, int64_t count, Input* weights, float* top_and_sum) const {
-    const float scale = LOG2_E / __builtin_sqrtf(static_cast<float>(cache_.head_dim));
+    const float scale = static_cast<float>(LOG2_E * op_.scale);
     Floats tops[ROWS], sums[ROWS] = {};
-    UNROLL for (int row = 0; row < ROWS; ++row) tops[row] = splat(-__FLT_MAX__ / 2);
+    UNROLL for (int row = 0; row < ROWS; ++row) tops[row] = splat(-1e30f);
     for (int64_t at = 0; at < count; at += LANES)
       UNROLL for (int row = 0; row < ROWS; ++row) tops[row] = maximum(tops[row], load<Floats>(scores + row * SPAN + at));
     UNROLL for (int row = 0; row < ROWS; ++row) tops[row] = splat(-maximum_of(tops[row]) * scale);
@@ -233,16 +238,16 @@ void attend_split(Pool& pool, const FlAttention& op, const QueryGroup* groups, i
   });
 }
 
-void attention(Pool& pool, const FlAttention& op, const FlBatch& batch) {
-  const int64_t group = op.cache.heads / op.cache.kv_heads, tokens = larger(1, QUERY_ROWS / group);
+void run_attention(Pool& pool, const FlAttention& op, const FlBatch& batch) {
+  const int64_t group = group_of(op), tokens = larger(1, QUERY_ROWS / group);
   const int64_t width = Attender::result_width(op.cache);
   int64_t count = 0, partials = 0, spans = 0, rows = 0;
   // Heads in turn, so that equal shares of the tasks are equal shares of a causal triangle.
   const auto survey = [&](QueryGroup* groups) {
     count = partials = 0;
     for (int64_t sequence = 0; sequence < batch.sequence_count; ++sequence)
-      for (int64_t head = 0; head < op.cache.kv_heads; ++head)
-        for_each_run(batch, sequence, tokens, [&](const Run& run) {
+      for (int64_t head = 0; head < op.cache.heads; ++head)
+        for_each_run(batch, op.cache, sequence, tokens, [&](const Run& run) {
           const int64_t length = batch.computed[sequence] + batch.starts[sequence + 1] - batch.starts[sequence];
           const QueryGroup queries{run, head, length, partials};
           const Attender attender(op, queries);
@@ -254,7 +259,8 @@ void attention(Pool& pool, const FlAttention& op, const FlBatch& batch) {
         });
   };
   survey(nullptr);
-  const bool splits = pool.threads() > 1 && spans > 1 && count <= 4 * pool.threads() && rows <= QUERY_ROWS / 2;
+  const bool splits = pool.threads() > 1 && spans > 1 && count <= 4 * pool.threads() && rows <= QUERY_ROWS / 2 &&
+                      partials * width * 4 <= int64_t{FL_SPLIT_BYTES_PER_THREAD} * pool.threads();
   const int64_t list_bytes = round_up(count * sizeof(QueryGroup), 64);
   uint8_t* shared = pool.reserve_shared(list_bytes + (splits ? partials * width * sizeof(float) : 0));
   pool.reserve_private((TILE_ROWS + 2 * rows) * width * sizeof(float));

@@ -2,14 +2,36 @@
 // each only once. A row's results are then summed in the order of its own choices, whatever else is in the batch.
 #pragma once
 
+// The best experts in order, ties to the lower number. Even among NaNs, the choices are distinct and in range.
+void run_route(Pool& pool, const FlRoute& op, const FlBatch& batch) {
+  const int64_t experts = op.logits.width, chosen = op.out.width / 2;
+  for_each_row(pool, rows_of(op.logits, batch), [&](int64_t row) {
+    const float* logits = row_of<float>(op.logits, row);
+    float *best = row_of<float>(op.out, row), *numbers = best + chosen;
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      int64_t at = smaller(expert, chosen);
+      for (; at > 0 && logits[expert] > best[at - 1]; --at)
+        if (at < chosen) best[at] = best[at - 1], numbers[at] = numbers[at - 1];
+      if (at < chosen) best[at] = logits[expert], numbers[at] = static_cast<float>(expert);
+    }
+    const float top = best[0];
+    const auto weigh = [&](float logit) { return power_of_two(splat((logit - top) * LOG2_E))[0]; };
+    float total = 0;
+    for (int64_t at = 0; at < (op.normalize ? chosen : experts); ++at) total += weigh(op.normalize ? best[at] : logits[at]);
+    for (int64_t at = 0; at < chosen; ++at)
+      best[at] = weigh(best[at]) / total * (op.scales ? op.scales[static_cast<int64_t>(numbers[at])] : 1);
+  });
+}
+
 class Mixture {
  public:
-  Mixture(Pool& pool, const FlExperts& op, int64_t rows) : pool_(pool), op_(op), rows_(rows), experts_(op.logits.width) {
-    const int64_t pairs = rows * op.chosen, inner = op.ups[0].strips * FL_STRIP / 2;
+  Mixture(Pool& pool, const FlExperts& op, int64_t rows)
+      : pool_(pool), op_(op), rows_(rows), experts_(op.ups.count), chosen_(op.routes.width / 2) {
+    const int64_t pairs = rows * chosen_, inner = op.ups.each->matrix.strips * FL_STRIP / 2;
     const int64_t inner_stride = (round_up(inner * sizeof(Bf16), LINE) / LINE | 1) * LINE;
-    const int64_t row_bytes = op.in.stride + inner_stride + op.out.stride;
+    const int64_t row_bytes = op.x.stride + inner_stride + op.out.stride;
     uint8_t* memory = pool.reserve_shared(pairs * (row_bytes + sizeof(Pair)) + 2 * (experts_ + 1) * sizeof(int32_t));
-    gathered_ = {memory, op.in.stride, op.in.width, 0, 0};
+    gathered_ = {memory, op.x.stride, op.x.width, 0, 0};
     inner_ = {gathered_.data + pairs * gathered_.stride, inner_stride, inner, 0, 0};
     results_ = {inner_.data + pairs * inner_.stride, op.out.stride, op.out.width, 1, 0};
     pairs_ = reinterpret_cast<Pair*>(memory + pairs * row_bytes);
@@ -18,14 +40,13 @@ class Mixture {
   }
 
   void run() {
-    for_each_row(pool_, rows_, [&](int64_t row) { route(row); });
     sort();
     for_each_row(pool_, rows_, [&](int64_t row) {
       for (const Pair* pair = pairs_of(row); pair < pairs_of(row + 1); ++pair)
-        __builtin_memcpy(row_of<uint8_t>(gathered_, pair->place), row_of<uint8_t>(op_.in, row), op_.in.stride);
+        __builtin_memcpy(row_of<uint8_t>(gathered_, pair->place), row_of<uint8_t>(op_.x, row), op_.x.stride);
     });
-    with_format(op_.ups[0], [&](auto format) { multiply<decltype(format)>(op_.ups, gathered_, inner_, FL_GATE); });
-    with_format(op_.downs[0], [&](auto format) { multiply<decltype(format)>(op_.downs, inner_, results_, FL_NO_ACTIVATION); });
+    with_format(op_.ups.each->matrix, [&](auto format) { multiply<decltype(format)>(op_.ups.each, gathered_, inner_); });
+    with_format(op_.downs.each->matrix, [&](auto format) { multiply<decltype(format)>(op_.downs.each, inner_, results_); });
     for_each_row(pool_, rows_, [&](int64_t row) { combine(row); });
   }
 
@@ -35,26 +56,13 @@ class Mixture {
     float weight;
   };
 
-  Pair* pairs_of(int64_t row) const { return pairs_ + row * op_.chosen; }
-
-  // The best experts in order, ties to the lower number. Even among NaNs, the choices are distinct and in range.
-  void route(int64_t row) const {
-    const float* logits = row_of<float>(op_.logits, row);
-    Pair* best = pairs_of(row);
-    for (int32_t expert = 0; expert < experts_; ++expert) {
-      int64_t at = smaller(expert, op_.chosen);
-      for (; at > 0 && logits[expert] > best[at - 1].weight; --at)
-        if (at < op_.chosen) best[at] = best[at - 1];
-      if (at < op_.chosen) best[at] = {expert, 0, logits[expert]};
-    }
-    const float top = best[0].weight;
-    const auto weigh = [&](float logit) { return power_of_two(splat((logit - top) * LOG2_E))[0]; };
-    float total = 0;
-    for (int64_t at = 0; at < (op_.normalize ? op_.chosen : experts_); ++at) total += weigh(op_.normalize ? best[at].weight : logits[at]);
-    for (int64_t at = 0; at < op_.chosen; ++at) best[at].weight = weigh(best[at].weight) / total;
-  }
+  Pair* pairs_of(int64_t row) const { return pairs_ + row * chosen_; }
 
   void sort() {
+    for (int64_t row = 0; row < rows_; ++row) {
+      const float* routes = row_of<float>(op_.routes, row);
+      for (int64_t at = 0; at < chosen_; ++at) pairs_of(row)[at] = {static_cast<int32_t>(routes[chosen_ + at]), 0, routes[at]};
+    }
     for (int64_t expert = 0; expert <= experts_; ++expert) starts_[expert] = 0;
     for (Pair* pair = pairs_; pair < pairs_of(rows_); ++pair) pair->place = starts_[pair->expert + 1]++;
     for (int64_t expert = 0; expert < experts_; ++expert) starts_[expert + 1] += starts_[expert];
@@ -63,11 +71,11 @@ class Mixture {
 
   // Every expert's product, as one job.
   template <class Format>
-  void multiply(const FlMatrix* matrices, const FlBuffer& in, const FlBuffer& out, int64_t activation) {
-    const int threads = static_cast<int>(divide_up(pool_.threads(), op_.chosen));
+  void multiply(const FlProjection* projections, const FlBuffer& in, const FlBuffer& out) {
+    const int threads = static_cast<int>(divide_up(pool_.threads(), chosen_));
     const auto with_product = [&](int64_t expert, const auto& use) {
-      FlLinear own{in, out, matrices[expert], nullptr, activation, 0, {}};
-      own.in.data = row_of<uint8_t>(in, starts_[expert]);
+      FlLinear own{in, projections[expert], out, op_.activation, {}};  // a float32 `out` takes no activation
+      own.x.data = row_of<uint8_t>(in, starts_[expert]);
       own.out.data = row_of<uint8_t>(out, starts_[expert]);
       use(Product<Format>(own, starts_[expert + 1] - starts_[expert], threads));
     };
@@ -94,18 +102,18 @@ class Mixture {
       Floats sum{};
       for (const Pair* pair = pairs_of(row); pair < pairs_of(row + 1); ++pair)
         sum = multiply_add(load<Floats>(row_of<float>(results_, pair->place) + at), splat(pair->weight), sum);
-      store(out + at, op_.accumulate ? load<Floats>(out + at) + sum : sum);
+      store(out + at, op_.residual.data ? load<Floats>(row_of<float>(op_.residual, row) + at) + sum : sum);
     }
   }
 
   Pool& pool_;
   const FlExperts& op_;
-  const int64_t rows_, experts_;
+  const int64_t rows_, experts_, chosen_;
   FlBuffer gathered_, inner_, results_;  // a row for each pair, sorted by expert
   Pair* pairs_;
   int32_t *starts_, *first_tasks_;  // by expert
 };
 
-void experts(Pool& pool, const FlExperts& op, const FlBatch& batch) {
-  if (const int64_t rows = rows_of(op.in, batch)) Mixture(pool, op, rows).run();
+void run_experts(Pool& pool, const FlExperts& op, const FlBatch& batch) {
+  if (const int64_t rows = rows_of(op.x, batch)) Mixture(pool, op, rows).run();
 }

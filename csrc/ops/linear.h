@@ -1,4 +1,4 @@
-// out = in x weightsT, with bias, SiLU gate or residual applied while the sums are still in L1.
+// out = in x weightsT, with bias, activation, gate or residual applied while the sums are still in L1.
 // A task is a block of rows against a panel of up to four strips, taken one chunk of the depth at a time.
 #pragma once
 
@@ -103,14 +103,14 @@ void widen_chunk(uint8_t* to, const uint8_t* from, int64_t depth, int64_t strips
 template <class Format>
 class Product {
  public:
-  Product(const FlLinear& op, int64_t rows, int threads) : op_(op), matrix_(op.matrix), rows_(rows) {
+  Product(const FlLinear& op, int64_t rows, int threads) : op_(op), matrix_(op.projection.matrix), rows_(rows) {
     groups_ = divide_up(matrix_.depth, matrix_.group);
     const int64_t fit = BLOCK_INPUT_BYTES / (matrix_.depth * static_cast<int64_t>(sizeof(Input)));
     blocks_ = divide_up(rows, larger(FEW_ROWS, smaller(fit, MAX_BLOCK_ROWS)) / TILE_ROWS * TILE_ROWS);
     block_rows_ = round_up(divide_up(rows, blocks_), TILE_ROWS);
     blocks_ = divide_up(rows, block_rows_);
     // Panels are halved, or quartered, only where whole ones would leave threads idle.
-    for (task_strips_ = PANEL_STRIPS; task_strips_ > (op.activation == FL_GATE ? 2 : 1); task_strips_ /= 2)
+    for (task_strips_ = PANEL_STRIPS; task_strips_ > (op.projection.gated ? 2 : 1); task_strips_ /= 2)
       if (blocks_ * divide_up(matrix_.strips, task_strips_) >= threads) break;
     columns_ = divide_up(matrix_.strips, task_strips_);
     const bool one_tile = rows <= (IS_QUANTIZED ? DIRECT_ROWS : TILE_ROWS) && strips_at_once(rows) == PANEL_STRIPS;
@@ -137,7 +137,7 @@ class Product {
     const bool widens = IS_QUANTIZED && rows > DIRECT_ROWS;
 
     Pass pass;
-    pass.input_stride = WIDENS_INPUTS ? STAGED_STRIDE : op_.in.stride / sizeof(Input);
+    pass.input_stride = WIDENS_INPUTS ? STAGED_STRIDE : op_.x.stride / sizeof(Input);
     pass.group = matrix_.group;
     pass.ahead.pace = divide_up((widens ? PITCH * Format::BITS / 16 : PITCH) / strips, tiles);
     for (int64_t at = 0; at < matrix_.depth; at += chunk_) {
@@ -167,24 +167,24 @@ class Product {
         row += height;
       }
     }
-    scratch.staged_block = row_of<Bf16>(op_.in, first_row);
+    scratch.staged_block = row_of<Bf16>(op_.x, first_row);
   }
 
  private:
   static constexpr bool IS_QUANTIZED = Format::BITS < 16;
 
   const Input* chunk_inputs(int64_t block, int64_t rows, int64_t at, LinearScratch& scratch) const {
-    if constexpr (!WIDENS_INPUTS) return row_of<Input>(op_.in, block * block_rows_) + at;
+    if constexpr (!WIDENS_INPUTS) return row_of<Input>(op_.x, block * block_rows_) + at;
     Input* staged = reinterpret_cast<Input*>(&scratch + 1) + at / chunk_ * rows * STAGED_STRIDE;
-    if (scratch.staged_block != row_of<Bf16>(op_.in, block * block_rows_))
+    if (scratch.staged_block != row_of<Bf16>(op_.x, block * block_rows_))
       for (int64_t row = 0; row < rows; ++row)
-        stage_inputs(staged + row * STAGED_STRIDE, row_of<Bf16>(op_.in, block * block_rows_ + row) + at,
+        stage_inputs(staged + row * STAGED_STRIDE, row_of<Bf16>(op_.x, block * block_rows_ + row) + at,
                      smaller(chunk_, matrix_.depth - at));
     return staged;
   }
 
   void prefetch_outputs(int64_t first_row, int64_t rows, int64_t first_strip, int64_t strips) const {
-    const int64_t bytes = FL_STRIP * (op_.out.is_float ? 4 : op_.activation == FL_GATE ? 1 : 2);
+    const int64_t bytes = FL_STRIP * (op_.out.is_float ? 4 : op_.projection.gated ? 1 : 2);
     for (int64_t row = first_row; row < first_row + rows; ++row)
       for (int64_t at = 0; at < strips * bytes; at += LINE)
         prefetch(address_of(row_of<uint8_t>(op_.out, row)) + first_strip * bytes + at);
@@ -192,7 +192,7 @@ class Product {
 
   // What the zero points add to a row: each group's offsets, times the sum of the group's inputs.
   void find_shifts(float* shifts, int64_t row, int64_t first, int64_t count) const {
-    const Bf16* inputs = row_of<Bf16>(op_.in, row);
+    const Bf16* inputs = row_of<Bf16>(op_.x, row);
     const float* offsets = matrix_.offsets + first / PANEL * groups_ * PANEL + first % PANEL;
     for (int64_t column = 0; column < count; column += LANES) store(shifts + column, Floats{});
     for (int64_t at = 0; at < matrix_.depth; offsets += PANEL) {
@@ -209,8 +209,9 @@ class Product {
   void finish(const float* sums, int64_t first_row, int64_t rows, int64_t first_strip, int64_t strips) const {
     const int64_t first = first_strip * FL_STRIP, count = strips * FL_STRIP;
     const float* scales = matrix_.scales && groups_ == 1 ? matrix_.scales + first : nullptr;
-    const float* bias = op_.bias ? op_.bias + first : nullptr;
+    const float* bias = op_.projection.bias ? op_.projection.bias + first : nullptr;
     const bool has_zeros = IS_QUANTIZED && matrix_.offsets;
+    const FlActivation activation = op_.activation;
     alignas(64) float shifts[PANEL] = {};
     for (int64_t row = first_row; row < first_row + rows; ++row, sums += PANEL) {
       if (has_zeros) find_shifts(shifts, row, first, count);
@@ -220,20 +221,20 @@ class Product {
         if (has_zeros) sum += load<Floats>(shifts + column);
         return bias ? sum + load<Floats>(bias + column) : sum;
       };
-      if (op_.activation == FL_NO_ACTIVATION) {
+      if (op_.out.is_float) {
         float* out = row_of<float>(op_.out, row) + first;
+        const float* residual = op_.residual.data ? row_of<float>(op_.residual, row) + first : nullptr;
         for (int64_t column = 0; column < count; column += LANES)
-          store(out + column, op_.accumulate ? load<Floats>(out + column) + value(column) : value(column));
-      } else if (op_.activation == FL_GATE) {
+          store(out + column, residual ? load<Floats>(residual + column) + value(column) : value(column));
+      } else if (op_.projection.gated) {
         Bf16* out = row_of<Bf16>(op_.out, row) + first / 2;
         for (int64_t column = 0; column < count / 2; column += LANES) {
           const int64_t gate = column + column / FL_STRIP * FL_STRIP;
-          store_values(out + column, silu(value(gate)) * value(gate + FL_STRIP));
+          store_values(out + column, gated(activation, value(gate), value(gate + FL_STRIP)));
         }
       } else {
         Bf16* out = row_of<Bf16>(op_.out, row) + first;
-        for (int64_t column = 0; column < count; column += LANES)
-          store_values(out + column, op_.activation == FL_GELU ? gelu(value(column)) : gelu_tanh(value(column)));
+        for (int64_t column = 0; column < count; column += LANES) store_values(out + column, activate(activation, value(column)));
       }
     }
   }
@@ -256,7 +257,7 @@ void run_tasks(Pool& pool, int64_t tasks, size_t scratch_bytes, const Body& body
 
 template <class Body>
 INLINE void with_format(const FlMatrix& matrix, const Body& body) {
-  switch (matrix.format) {
+  switch (matrix.encoding) {
     case FL_FP8: return body(Fp8{});
     case FL_INT8: return body(Int8{});
     case FL_INT4: return body(Int4{});
@@ -264,10 +265,10 @@ INLINE void with_format(const FlMatrix& matrix, const Body& body) {
   }
 }
 
-void linear(Pool& pool, const FlLinear& op, const FlBatch& batch) {
-  if (rows_of(op.in, batch) == 0) return;
-  with_format(op.matrix, [&](auto format) {
-    const Product<decltype(format)> product(op, rows_of(op.in, batch), pool.threads());
+void whole_product(Pool& pool, const FlLinear& op, const FlBatch& batch) {
+  if (rows_of(op.x, batch) == 0) return;
+  with_format(op.projection.matrix, [&](auto format) {
+    const Product<decltype(format)> product(op, rows_of(op.x, batch), pool.threads());
     run_tasks(pool, product.tasks(), product.scratch_bytes(), [&](int64_t task, LinearScratch& scratch) { product.run(task, scratch); });
   });
 }

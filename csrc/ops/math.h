@@ -38,6 +38,8 @@ INLINE Floats power_of_two(Floats x) {
 }
 
 INLINE Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7fffffff); }
+INLINE Floats minimum(Floats a, Floats b) { return a > b ? b : a; }  // a NaN in `a` stays
+INLINE Floats exponential(Floats x) { return power_of_two(minimum(x * LOG2_E, splat(127))); }
 INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1.0f + power_of_two(-maximum(splat(-126), of * LOG2_E))); }
 INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 INLINE Floats gelu_tanh(Floats x) { return times_sigmoid(x, 1.5957691f * (x + 0.044715f * x * x * x)); }
@@ -50,13 +52,51 @@ INLINE Floats gelu(Floats x) {
   return x * (x > 0 ? 1.0f - tail : tail);
 }
 
-// `count` is a whole number of vectors; `width` of the values are real and the rest are zero.
-INLINE float inverse_rms(const float* values, int64_t count, int64_t width, float eps) {
-  Floats squares{};
-  for (int64_t at = 0; at < count; at += LANES) {
-    const Floats part = load<Floats>(values + at);
-    squares = multiply_add(part, part, squares);
+// log(1 + e^x), through the series of 2 atanh(z), where z is at most a third.
+INLINE Floats softplus(Floats x) {
+  const Floats small = exponential(-magnitude(x)), z = small / (2.0f + small), square = z * z;
+  Floats series = splat(2.0f / 13);
+  UNROLL for (int power = 11; power > 0; power -= 2) series = multiply_add(series, square, splat(2.0f / static_cast<float>(power)));
+  return multiply_add(series, z, x < 0 ? Floats{} : x);
+}
+
+INLINE Floats activate(const FlActivation& activation, Floats x) {
+  switch (activation.function) {
+    case FL_SILU: return silu(x);
+    case FL_GELU: return gelu(x);
+    case FL_GELU_TANH: return gelu_tanh(x);
+    case FL_SIGMOID: return times_sigmoid(splat(1), x);
+    case FL_TANH: return times_sigmoid(splat(2), x + x) - 1.0f;
+    case FL_SOFTPLUS: return softplus(x);
+    default: return x;
   }
+}
+
+INLINE Floats gated(const FlActivation& activation, Floats gate, Floats up) {
+  if (activation.function != FL_CLAMPED_SWIGLU) return activate(activation, gate) * up;
+  const Floats limit = splat(activation.limit);
+  gate = minimum(gate, limit);
+  return (1.0f - minimum(-minimum(up, limit), limit)) * times_sigmoid(gate, gate * activation.alpha);
+}
+
+// Zeros in all lanes but the first `count`.
+INLINE Floats leading(Floats values, int64_t count) {
+  Ints lanes;
+  UNROLL for (int lane = 0; lane < LANES; ++lane) lanes[lane] = lane;
+  return lanes < static_cast<int32_t>(count) ? values : Floats{};
+}
+
+// Calls visit(vector) on `width` values less `shift`, with zeros in the lanes past the last.
+template <class Visit>
+INLINE void for_each_vector(const float* values, int64_t width, float shift, const Visit& visit) {
+  int64_t at = 0;
+  for (; at + LANES <= width; at += LANES) visit(load<Floats>(values + at) - shift);
+  if (at < width) visit(leading(load<Floats>(values + at) - shift, width - at));
+}
+
+INLINE float inverse_rms(const float* values, int64_t width, float eps, float mean = 0) {
+  Floats squares{};
+  for_each_vector(values, width, mean, [&](Floats part) INLINE_LAMBDA { squares = multiply_add(part, part, squares); });
   return 1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + eps);
 }
 

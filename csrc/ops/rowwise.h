@@ -1,4 +1,4 @@
-// Ops that treat each row alone.
+// What the ops that treat each row alone share, and those that only move numbers.
 #pragma once
 
 template <class Body>
@@ -9,8 +9,30 @@ INLINE void for_each_row(Pool& pool, int64_t rows, const Body& body) {
   });
 }
 
+// A row of either type, as float32 vectors.
+class Row {
+ public:
+  INLINE Row(const FlBuffer& buffer, int64_t row) : data_(row_of<uint8_t>(buffer, row)), width_(buffer.width), is_float_(buffer.is_float) {}
+
+  INLINE Floats get(int64_t at) const { return is_float_ ? load<Floats>(floats() + at) : widen(load<Halves>(halves() + at)); }
+  INLINE void put(int64_t at, Floats values) const { is_float_ ? store_values(floats() + at, values) : store_values(halves() + at, values); }
+
+  // A product reads its inputs in eights, and whatever was in the buffer before could be a NaN.
+  INLINE void pad() const {
+    for (int64_t at = width_; !is_float_ && at % 8 != 0; ++at) halves()[at] = 0;
+  }
+
+ private:
+  INLINE float* floats() const { return reinterpret_cast<float*>(data_); }
+  INLINE Bf16* halves() const { return reinterpret_cast<Bf16*>(data_); }
+
+  uint8_t* const data_;
+  const int64_t width_;
+  const bool is_float_;
+};
+
 // The table is packed like any matrix, so a tied output layer shares its memory.
-void embed(Pool& pool, const FlEmbed& op, const FlBatch& batch) {
+void run_embed(Pool& pool, const FlEmbed& op, const FlBatch& batch) {
   for_each_row(pool, batch.token_count, [&](int64_t row) {
     const int64_t token = batch.tokens[row] - op.first_token;
     float* out = row_of<float>(op.out, row);
@@ -27,44 +49,18 @@ void embed(Pool& pool, const FlEmbed& op, const FlBatch& batch) {
   });
 }
 
-void layer_norm(const FlNorm& op, const float* in, Bf16* out) {
-  const int64_t width = op.in.width;
-  Floats lanes, sums{}, squares{};
-  UNROLL for (int lane = 0; lane < LANES; ++lane) lanes[lane] = static_cast<float>(lane);
-  for (int64_t at = 0; at < width; at += LANES) sums += load<Floats>(in + at);
-  const float mean = sum_of(sums) / static_cast<float>(width);
-  for (int64_t at = 0; at < width; at += LANES) {
-    const Floats centred = lanes < static_cast<float>(width - at) ? load<Floats>(in + at) - mean : Floats{};
-    squares = multiply_add(centred, centred, squares);
-  }
-  const float scale = 1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + static_cast<float>(op.eps));
-  for (int64_t at = 0; at < width; at += LANES)
-    store_values(out + at, (load<Floats>(in + at) - mean) * scale * load<Floats>(op.weight + at) + load<Floats>(op.bias + at));
-}
-
-void norm(Pool& pool, const FlNorm& op, const FlBatch& batch) {
-  const int64_t count = round_up(op.in.width, LANES);
-  for_each_row(pool, rows_of(op.in, batch), [&](int64_t row) {
-    const float* in = row_of<float>(op.in, row);
-    Bf16* out = row_of<Bf16>(op.out, row);
-    for (int64_t at = 0; at < count; at += FL_STRIP) prefetch(address_of(in + at) + 2 * op.in.stride);
-    if (op.bias) return layer_norm(op, in, out);
-    const float scale = inverse_rms(in, count, op.in.width, static_cast<float>(op.eps));
-    for (int64_t at = 0; at < count; at += LANES)
-      store_values(out + at, load<Floats>(in + at) * scale * load<Floats>(op.weight + at));
-  });
-}
-
-void select_rows(Pool& pool, const FlSelect& op, const FlBatch& batch) {
-  const int64_t bytes = op.in.width * (op.in.is_float ? sizeof(float) : sizeof(Bf16));
+void run_select(Pool& pool, const FlSelect& op, const FlBatch& batch) {
+  const int64_t bytes = op.x.width * (op.x.is_float ? sizeof(float) : sizeof(Bf16));
   for_each_row(pool, batch.selected_count, [&](int64_t row) {
-    for (int64_t part = 0; part < op.out.width / op.in.width; ++part)
-      __builtin_memcpy(row_of<uint8_t>(op.out, row) + part * bytes, row_of<uint8_t>(op.in, batch.selected[row] + part), bytes);
+    for (int64_t part = 0; part < op.out.width / op.x.width; ++part)
+      __builtin_memcpy(row_of<uint8_t>(op.out, row) + part * bytes, row_of<uint8_t>(op.x, batch.selected[row] + part), bytes);
+    Row(op.out, row).pad();
   });
 }
 
-void reorder(Pool& pool, const FlReorder& op, const FlBatch& batch) {
-  for_each_row(pool, rows_of(op.in, batch), [&](int64_t row) {
-    for (int64_t at = 0; at < op.in.width; ++at) row_of<Bf16>(op.out, row)[at] = row_of<Bf16>(op.in, row)[static_cast<int64_t>(op.order[at])];
+void run_reorder(Pool& pool, const FlReorder& op, const FlBatch& batch) {
+  for_each_row(pool, rows_of(op.x, batch), [&](int64_t row) {
+    for (int64_t at = 0; at < op.x.width; ++at) row_of<Bf16>(op.out, row)[at] = row_of<Bf16>(op.x, row)[static_cast<int64_t>(op.order[at])];
+    Row(op.out, row).pad();
   });
 }

@@ -200,7 +200,7 @@ class RowSampler {
   float* const buckets_;
 };
 
-void sample(Pool& pool, const FlSample& op, const FlBatch& batch) {
+void run_sample(Pool& pool, const FlSample& op, const FlBatch& batch) {
   pool.reserve_private(RowSampler::scratch_bytes(op.logits.width));
   parallel_for(pool, batch.selected_count,
                [&](int64_t row, int thread) { RowSampler(op, batch, row, pool.private_scratch(thread)).run(); });

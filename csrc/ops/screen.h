@@ -3,7 +3,6 @@
 // from the real weights and as ever, and the rest become minus infinity. No draw can tell the difference.
 #pragma once
 
-constexpr int SCREENED_ROWS = 4;
 constexpr int SCREENED_TOP_K = 64;
 constexpr int BUILDING_STEPS = 8;  // the copy is made on the way, so that a start does not wait for it
 constexpr int PANEL_VECTORS = PANEL / LANES;
@@ -24,9 +23,9 @@ struct RowFacts {
 INLINE Floats nearest_whole(Floats values) { return values + 0x1.8p23f - 0x1.8p23f; }
 
 void build_panel(const FlLinear& op, int64_t panel) {
-  const int64_t depth = op.matrix.depth;
-  const uint8_t* weights = op.matrix.codes + panel_bytes<Bf16Weights>(panel * depth);
-  PanelFacts& facts = reinterpret_cast<PanelFacts*>(op.screen.facts)[panel];
+  const int64_t depth = op.projection.matrix.depth;
+  const uint8_t* weights = op.projection.matrix.codes + panel_bytes<Bf16Weights>(panel * depth);
+  PanelFacts& facts = reinterpret_cast<PanelFacts*>(op.projection.screen.facts)[panel];
   for (int column = 0; column < PANEL; column += LANES) {
     const auto weight = [&](int64_t at, int half) INLINE_LAMBDA {
       const Words pairs = load<Words>(weights + (at * PANEL + column * 2) * sizeof(Bf16));
@@ -43,7 +42,7 @@ void build_panel(const FlLinear& op, int64_t panel) {
         squares = multiply_add(code * step, code * step, squares);
         codes[half] = __builtin_convertvector(code == code ? code : Floats{}, Ints);
       }
-      store(op.screen.codes + (panel * depth + at) * PANEL + column * 2,
+      store(op.projection.screen.codes + (panel * depth + at) * PANEL + column * 2,
             __builtin_convertvector((codes[0] & 0xff) | (codes[1] & 0xff) << 8, Halves));
     }
     // The margins cover every float32 rounding, here and in the real product. A NaN stays, and passes the screen.
@@ -72,9 +71,9 @@ RowFacts round_row(const Bf16* row, int64_t depth, int16_t* codes) {
 }
 
 Bounds bound_panel(const FlLinear& op, int64_t panel, const int16_t* inputs, const RowFacts& row) {
-  const int64_t depth = op.matrix.depth;
-  const int8_t* codes = op.screen.codes + panel * depth * PANEL;
-  const PanelFacts& facts = reinterpret_cast<const PanelFacts*>(op.screen.facts)[panel];
+  const int64_t depth = op.projection.matrix.depth;
+  const int8_t* codes = op.projection.screen.codes + panel * depth * PANEL;
+  const PanelFacts& facts = reinterpret_cast<const PanelFacts*>(op.projection.screen.facts)[panel];
   for (size_t at = 0; at < sizeof facts; at += LINE) prefetch(address_of(&facts) + at);
   Ints sums[PANEL_VECTORS] = {};
   for (int64_t at = 0; at < depth; at += 2, codes += 2 * PANEL) {
@@ -116,21 +115,21 @@ float threshold_of(const Bounds* bounds, int64_t panels, int64_t k) {
 }
 
 void screened_product(Pool& pool, const FlLinear& op, const FlBatch& batch, int64_t panels) {
-  const int64_t rows = batch.selected_count, depth = op.matrix.depth;
+  const int64_t rows = batch.selected_count, depth = op.projection.matrix.depth;
   uint8_t* shared = pool.reserve_shared(panels * (rows * sizeof(Bounds) + sizeof(int32_t)) + rows * depth * sizeof(int16_t));
   Bounds* bounds = reinterpret_cast<Bounds*>(shared);
   int32_t* passed = reinterpret_cast<int32_t*>(bounds + rows * panels);
   int16_t* inputs = reinterpret_cast<int16_t*>(passed + panels);
-  RowFacts facts[SCREENED_ROWS];
-  for (int64_t row = 0; row < rows; ++row) facts[row] = round_row(row_of<Bf16>(op.in, row), depth, inputs + row * depth);
+  RowFacts facts[FL_SCREENED_ROWS];
+  for (int64_t row = 0; row < rows; ++row) facts[row] = round_row(row_of<Bf16>(op.x, row), depth, inputs + row * depth);
   parallel_for(pool, panels, [&](int64_t panel, int) {
     for (int64_t row = 0; row < rows; ++row) {
       bounds[row * panels + panel] = bound_panel(op, panel, inputs + row * depth, facts[row]);
-      for (int64_t at = panel * PANEL; at < smaller((panel + 1) * PANEL, op.matrix.strips * FL_STRIP); at += LANES)
+      for (int64_t at = panel * PANEL; at < smaller((panel + 1) * PANEL, op.projection.matrix.strips * FL_STRIP); at += LANES)
         store(row_of<float>(op.out, row) + at, splat(MINUS_INFINITY));
     }
   });
-  float thresholds[SCREENED_ROWS];
+  float thresholds[FL_SCREENED_ROWS];
   for (int64_t row = 0; row < rows; ++row)
     thresholds[row] = threshold_of(bounds + row * panels, panels, deciding_logits(batch.sample_rows[row]));
   int64_t count = 0;
@@ -144,14 +143,14 @@ void screened_product(Pool& pool, const FlLinear& op, const FlBatch& batch, int6
   run_tasks(pool, count, product.scratch_bytes(), [&](int64_t at, LinearScratch& scratch) { product.run(passed[at], scratch); });
 }
 
-void linear_or_screened(Pool& pool, const FlLinear& op, const FlBatch& batch) {
-  const int64_t rows = batch.selected_count, panels = divide_up(op.matrix.strips, PANEL_STRIPS);
-  bool applies = op.screen.codes && rows > 0 && rows <= SCREENED_ROWS;
+void run_linear(Pool& pool, const FlLinear& op, const FlBatch& batch) {
+  const int64_t rows = batch.selected_count, panels = divide_up(op.projection.matrix.strips, PANEL_STRIPS);
+  bool applies = op.projection.screen.codes && rows > 0 && rows <= FL_SCREENED_ROWS;
   for (int64_t row = 0; applies && row < rows; ++row) applies = deciding_logits(batch.sample_rows[row]) > 0;
-  if (!applies) return linear(pool, op, batch);
-  int64_t& built = *op.screen.built_panels;
+  if (!applies) return whole_product(pool, op, batch);
+  int64_t& built = *op.projection.screen.built_panels;
   const int64_t more = smaller(panels - built, divide_up(panels, BUILDING_STEPS));
   parallel_for(pool, more, [&](int64_t task, int) { build_panel(op, built + task); });
   built += more;
-  built == panels ? screened_product(pool, op, batch, panels) : linear(pool, op, batch);
+  built == panels ? screened_product(pool, op, batch, panels) : whole_product(pool, op, batch);
 }

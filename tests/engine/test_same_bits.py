@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from firstlight import LLM, SamplingParams
 from support import checkpoints
 from support.accuracy import random_prompts
-from support.kernels import NATIVE
+from support.kernels import NATIVE, tiers
 from support.quantizers import write_gptq
 from support.same_bits import fingerprint
 
+STATEFUL = ["qwen3.5 moe", "gemma4 edge", "gpt-oss"]
 LONG = random_prompts([530])[0]
 PROMPTS = [LONG, LONG[:300], LONG[:47], *random_prompts([1, 17, 250])]
 PARAMS = [
@@ -24,8 +25,10 @@ PARAMS = [
 PARAMS += [SamplingParams(temperature=0, max_tokens=30), PARAMS[1], SamplingParams(seed=3, top_k=2, max_tokens=40)]
 
 
-@pytest.fixture(scope="module", params=["bf16", "fp8", "int4", "experts", "windowed"])
-def folder(request, tiny, tmp_path_factory):
+@pytest.fixture(scope="module", params=["bf16", "fp8", "int4", "experts", "windowed", *STATEFUL])
+def folder(request, tiny, family, tmp_path_factory):
+    if request.param in STATEFUL:
+        return family(request.param)
     if request.param == "experts":
         return checkpoints.write_sparse(tmp_path_factory.mktemp("experts"))
     if request.param == "int4":
@@ -41,8 +44,8 @@ def alone(folder, kernel):
     return [fingerprint(llm.generate(*pair, use_tqdm=False)[0]) for pair in zip(PROMPTS, PARAMS, strict=True)]
 
 
-@pytest.mark.parametrize("kernel", NATIVE)
-@settings(max_examples=3)
+@pytest.mark.parametrize("kernel", tiers(NATIVE))
+@settings(max_examples=4)
 @given(
     order=st.permutations(range(len(PROMPTS))),
     threads=st.integers(1, 7),
@@ -54,10 +57,11 @@ def test_any_batch_chunking_thread_count_and_warm_cache(folder, kernel, order, t
     for _ in ("cold", "warm"):
         outputs = llm.generate([PROMPTS[i] for i in order], [PARAMS[i] for i in order], use_tqdm=False)
         assert [fingerprint(output) for output in outputs] == [alone(folder, kernel)[i] for i in order]
-    assert max(output.num_cached_tokens for output in outputs) == 528
+    reused = max(output.num_cached_tokens for output in outputs)
+    assert reused == (512 if llm._engines[0].scheduler.limits.state_slots else 528)  # a snapshot is short of the end
 
 
-@pytest.mark.parametrize("kernel", NATIVE)
+@pytest.mark.parametrize("kernel", tiers(NATIVE))
 @pytest.mark.parametrize("caching", [True, False])
 def test_preemption(tiny, kernel, caching):
     prompts = random_prompts([20, 21, 22, 23])
@@ -69,6 +73,39 @@ def test_preemption(tiny, kernel, caching):
     ]
     assert cramped._engines[0].scheduler.preemptions > 0
     assert results[0] == results[1]
+
+
+def answers(llm, prompts, params):
+    return [fingerprint(output) for output in llm.generate(prompts, params, use_tqdm=False)]
+
+
+@pytest.mark.parametrize("kernel", tiers(NATIVE))
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize(("name", "memory"), [("qwen3.5", "700K"), ("gemma4 edge", "250K"), ("gemma4 moe", "280K")])
+def test_windows_and_recurrent_state_under_preemption_and_drafts(family, name, memory, kernel, caching):
+    prompts = random_prompts([20, 41, 62, 23, 35])
+    few = {"allowed_token_ids": [70, 71, 72], "max_tokens": 120, "logprobs": 1}  # so that runs of tokens recur
+    params = [SamplingParams(seed=seed, temperature=seed % 2, **few) for seed in range(5)]
+    expected = answers(LLM(family(name), kernels=kernel, max_num_seqs=1, enable_prefix_caching=False), prompts, params)
+    settings = {"max_model_len": 192, "kv_cache_memory_bytes": memory, "enable_prefix_caching": caching}
+    for drafts in (None, {"method": "ngram", "num_speculative_tokens": 4}):
+        llm = LLM(family(name), kernels=kernel, max_num_batched_tokens=24, speculative_config=drafts, **settings)
+        assert answers(llm, prompts, params) == answers(llm, prompts, params) == expected
+        engine = llm._engines[0]
+        assert engine.scheduler.preemptions > 0
+        assert not drafts or 30 < engine.stats.accepted_tokens < engine.stats.draft_tokens
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4 edge"])
+@pytest.mark.parametrize("together", [True, False])
+def test_prompts_that_share_300_tokens_reuse_them(family, name, together):
+    *prompts, newcomer = [LONG[:300] + tail for tail in random_prompts([1, 9, 40, 150, 30])]
+    llm, cold = LLM(family(name)), LLM(family(name), enable_prefix_caching=False)
+    for group in [prompts] if together else [[prompt] for prompt in prompts]:
+        llm.generate(group, PARAMS[0], use_tqdm=False)
+    outputs = llm.generate([*prompts, newcomer], PARAMS[0], use_tqdm=False)
+    assert min(output.num_cached_tokens for output in outputs) == 288
+    assert list(map(fingerprint, outputs)) == answers(cold, [*prompts, newcomer], PARAMS[0])
 
 
 def test_a_second_turn_that_reuses_generated_tokens(tiny):

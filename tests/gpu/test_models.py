@@ -13,6 +13,8 @@ from support import checkpoints
 from support.accuracy import Judge, check_served, random_prompts
 from support.servers import run, serving
 
+OTHER_GPUS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_110", "sm_121"]
+
 
 def test_the_interpreter_serves_block_fp8_within_the_accuracy_bound(tiny, tmp_path):
     folder, exact = checkpoints.write_fp8(tiny, tmp_path, "block")
@@ -21,9 +23,21 @@ def test_the_interpreter_serves_block_fp8_within_the_accuracy_bound(tiny, tmp_pa
         print(check_served(server, Judge(exact), random_prompts([5, 70]), new_tokens=6))
 
 
-@pytest.mark.parametrize("kernels", ["torch", "triton"])
-def test_replayed_steps_equal_eager_ones(tmp_path, kernels):
-    folder = checkpoints.write_random(tmp_path, "qwen3", num_hidden_layers=1, head_dim=16, num_key_value_heads=1)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma4 edge", "gemma4 moe", "gpt-oss"])
+def test_the_other_families_mix_triton_kernels_with_plain_ones(family, name):
+    judge = Judge(family(name), "AutoModelForCausalLM" if name == "gpt-oss" else "AutoModelForImageTextToText")
+    llm = LLM(family(name), kernels="triton", language_model_only=True)
+    print(judge.check(llm, random_prompts([40], least=6), new_tokens=6, logit_bias={4: -100, 330: -100}))
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [("qwen3", "torch"), ("qwen3", "triton"), ("qwen3.5 text", "torch"), ("gemma4 unified", "torch")],
+)
+def test_replayed_steps_equal_eager_ones(tmp_path, family, name, kernels):
+    small = {"num_hidden_layers": 1, "head_dim": 16, "num_key_value_heads": 1}
+    folder = checkpoints.write_random(tmp_path, name, **small) if name == "qwen3" else family(name)
     llm = LLM(folder, kernels=kernels, dtype="float32", max_model_len=64, enable_prefix_caching=False)
     prompts = random_prompts([14, 3, 31])
     params = [SamplingParams(seed=n, max_tokens=n, logprobs=0, ignore_eos=True) for n in (2, 3, 4)]
@@ -36,7 +50,9 @@ def test_replayed_steps_equal_eager_ones(tmp_path, kernels):
         assert found.outputs[0].cumulative_logprob == pytest.approx(expected.outputs[0].cumulative_logprob, abs=1e-4)
 
 
-@pytest.mark.parametrize("architecture", os.environ.get("FIRSTLIGHT_TEST_GPUS", "sm_86 sm_90 sm_110 sm_120").split())
+@pytest.mark.parametrize(
+    "architecture", ["sm_120", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_GPUS)]
+)
 def test_every_kernel_compiles_within_shared_memory(architecture):
     result = run("selftest", "--compile-for", architecture)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -44,11 +60,13 @@ def test_every_kernel_compiles_within_shared_memory(architecture):
     assert ("quantize" in result.stdout) == (int(architecture[3:]) >= 89)
 
 
+@pytest.mark.slow
 def test_experts_and_integer_weights_compile():
     result = run("selftest", "--compile-for", "sm_90", "--quantization", "awq")
     assert (result.returncode, "experts=128 encoding=int4" in result.stdout) == (0, True), result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_an_architecture_that_the_compiler_lacks_fails():
     result = run("selftest", "--compile-for", "sm_199")
     assert result.returncode != 0

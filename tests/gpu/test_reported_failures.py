@@ -20,11 +20,11 @@ CPU_AS_GPU = """
 import dataclasses
 from firstlight.startup import gpu_checks
 from firstlight.hardware.pytorch import TorchBuild
-from firstlight.backends import backend
+from firstlight.backends import dispatch
 gpu_checks.find_torch = lambda *_, **__: TorchBuild("2.9.0", "13.0", None, ("sm_86", "sm_120"), None)
-def on_the_cpu(program, target, *rest, load=backend.load):
+def on_the_cpu(program, target, *rest, load=dispatch.load):
     return load(program, dataclasses.replace(target, device="cpu"), *rest)
-backend.load = on_the_cpu
+dispatch.load = on_the_cpu
 """
 SMALL = ["--dtype", "float16", "--max-num-seqs", 2, "--max-num-batched-tokens", 16, "--kv-cache-memory-bytes", "9M"]
 

@@ -9,15 +9,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firstlight.backends import backend
+from firstlight.backends import dispatch
 from firstlight.backends.backend import Target
-from firstlight.ir.floats import FLOAT8, to_float8, to_float32
-from firstlight.ir.ops import Activation, Heads
+from firstlight.backends.triton import attention
+from firstlight.ir import ops
+from firstlight.ir.floats import FLOAT8, to_float8
 from firstlight.ir.weights import Codes, Encoding, Matrix
-from firstlight.probing import cases
 from firstlight.probing.compare import check
+from support.kernels import example, linear_of
+from support.strategies import encodings, endings, seeds
 
-seeds = st.integers(0, 2**32).map(np.random.default_rng)
 gpus = st.sampled_from([(7, 5), (8, 6), (9, 0)])
 dtypes = st.sampled_from(["float16", "float32"])
 ATTENTION = {"rope": "triton.rope", "attention": "triton.attention"}
@@ -41,20 +42,18 @@ def target(capability=None, dtype="float16", **fields):
     rows=st.sampled_from([1, 16, 17, 70]),
     bias=st.booleans(),
     zeros=st.booleans(),
-    ending=st.sampled_from([*Activation, "accumulate"]),
+    ending=endings,
 )
 def test_products(kernel, encoding, random, gpu, dtype, outputs, inputs, group, rows, bias, zeros, ending):
     gpu, group = ((9, 0), group // 64 * 64) if kernel == "triton.w8a8" else (gpu, group)
-    outputs = outputs[:1] * 2 if ending is Activation.GATE else outputs
-    matrices = [cases.random_matrix(random, count, inputs, encoding, group, zeros) for count in outputs]
-    flags = {"bias": bias} | ({"accumulate": True} if ending == "accumulate" else {"activation": ending})
-    case = cases.linear_case(random, matrices, [rows], **flags)
+    outputs = outputs[:1] * 2 if ending.get("gated") else outputs
+    shape = {"inputs": inputs, "outputs": outputs, "encoding": encoding.value, "group": group, "zeros": zeros}
+    case = example(ops.Linear, [rows], random, **shape, bias=bias, **ending)
     check(case, target(gpu, dtype), dict.fromkeys(case.program.slots, kernel))
 
 
 def test_a_product_of_several_bands():
-    random = np.random.default_rng(0)
-    case = cases.linear_case(random, [cases.random_matrix(random, 130, 20, Encoding.FLOAT)], [650])
+    case = example(ops.Linear, [650], inputs=20, outputs=[130])
     check(case, target((8, 0)), {"linear": "triton.linear"})
 
 
@@ -62,25 +61,25 @@ def test_a_product_of_several_bands():
 def test_every_finite_fp8_code_is_exact(gpu):
     codes = np.array([code for code in range(256) if code & 127 != 127], np.uint8)[:, None].view(FLOAT8)
     matrix = Matrix(254, 1, lambda: Codes(codes, np.ones((254, 1), np.float32)), Encoding.FP8, 1)
-    case = cases.linear_case(np.random.default_rng(0), [matrix], [1])
+    case = linear_of(matrix, 1)
     case.batches[0].inputs["x"][:] = 1
-    executable = backend.load(case.program, target(gpu), {"linear_fp8": "triton.w8a16"}, case.capacity)
-    np.testing.assert_array_equal(executable.run(case.batches[0]).outputs["out"], to_float32(codes).T)
+    executable = dispatch.load(case.program, target(gpu), {"linear_fp8": "triton.w8a16"}, case.capacity)
+    np.testing.assert_array_equal(executable.run(case.batches[0]).outputs["out"], codes.astype(np.float32).T)
 
 
 def test_rounding_to_fp8_is_pytorchs():
-    exact = to_float32(np.arange(127, dtype=np.uint8).view(FLOAT8))
+    exact = np.arange(127, dtype=np.uint8).view(FLOAT8).astype(np.float32)
     ties = (exact[1:] + exact[:-1]) / 2
     sizes = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 999), np.float32([1e-9, 470, 1e9])])
     values = np.resize(np.concatenate([sizes, -sizes]), (32, 32))
     expected = torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
     np.testing.assert_array_equal(to_float8(values).view(np.uint8), expected)
 
-    case = cases.attention_case(np.random.default_rng(0), Heads(1, 1, 32), [[32]])
-    case.batches[0].inputs["qkv"][:, 64:], case.batches[0].tables[:] = values, [0, 1]
-    executable = backend.load(case.program, target(fp8_cache=True), ATTENTION, case.capacity)
+    case = example(ops.Rope, [32], key_heads=1, group=1, dim=32)
+    case.batches[0].inputs["values"][:], case.batches[0].tables[0][:] = values, [0, 1]
+    executable = dispatch.load(case.program, target(fp8_cache=True), ATTENTION, case.capacity)
     executable.run(case.batches[0])
-    np.testing.assert_array_equal(executable.state.cache[0][1, :32, 0], expected)
+    np.testing.assert_array_equal(executable.runtime.caches[case.program.ops[0].cache][1, :32, 0], expected)
 
 
 @settings(max_examples=10)
@@ -97,39 +96,37 @@ def test_rounding_to_fp8_is_pytorchs():
     fp8_cache=st.booleans(),
 )
 def test_rope_and_attention(random, gpu, dtype, keys, group, dim, steps, window, norms, fp8_cache):
-    case = cases.attention_case(random, Heads(keys * group, keys, dim), steps, window=window, norms=norms)
+    case = example(ops.Rope, steps, random, key_heads=keys, group=group, dim=dim, window=window, norms=norms)
     check(case, target(gpu, dtype, fp8_cache=fp8_cache), ATTENTION)
 
 
 @pytest.mark.parametrize("window", [0, 200])
-def test_split_keys_in_decode_and_in_a_mixed_batch(window):
+@pytest.mark.parametrize("splits", [3, pytest.param(attention.MOST_SPLITS, marks=pytest.mark.slow)])
+def test_split_keys_in_decode_and_in_a_mixed_batch(window, splits, monkeypatch):
+    monkeypatch.setattr(attention, "INTERPRETED_SPLITS", splits)
     steps = [[513, 2], [1, 1], [3, 1]]
-    check(
-        cases.attention_case(np.random.default_rng(0), Heads(2, 1, 16), steps, window=window), target((8, 0)), ATTENTION
-    )
+    check(example(ops.Rope, steps, key_heads=1, dim=16, window=window), target((8, 0)), ATTENTION)
 
 
 @settings(max_examples=10)
 @given(random=seeds, width=st.integers(9, 1500), rows=st.integers(1, 5), dtype=dtypes)
 def test_norm_and_silu(random, width, rows, dtype):
     check(
-        cases.norm_case(random, width, [rows], bias=rows % 2),
+        example(ops.Norm, [rows], random, size=width, heads=1 + width % 3, weight=rows < 5, bias=rows in (1, 3)),
         target(dtype=dtype),
         dict.fromkeys(["norm", "layer_norm"], "triton.norm"),
     )
-    matrices = [cases.random_matrix(random, width, 40, Encoding.FLOAT) for _ in range(2)]
-    case = cases.linear_case(random, matrices, [rows], activation=Activation.GATE)
+    case = example(ops.Linear, [rows], random, inputs=40, outputs=[width] * 2, gated=True, activation="silu")
     check(case, target(dtype=dtype), {"linear": "torch.cublas", "silu": "triton.silu"})
 
 
 def test_the_plain_fp8_cache():
-    case = cases.attention_case(np.random.default_rng(0), Heads(4, 2, 24), [[20, 3], [1, 1]])
+    case = example(ops.Rope, [[20, 3], [1, 1]], dim=24)
     check(case, target(fp8_cache=True), dict.fromkeys(ATTENTION, "torch.plain"))
 
 
 def test_scaled_mm():
-    random = np.random.default_rng(0)
-    case = cases.linear_case(random, [cases.random_matrix(random, 48, 96, Encoding.FP8)], [1, 19], bias=True)
+    case = example(ops.Linear, [1, 19], inputs=96, outputs=[48], encoding="fp8", bias=True)
     check(case, target((9, 0), "bfloat16"), {"linear_fp8": "torch.scaled_mm"})
 
 
@@ -139,8 +136,8 @@ class StandInWrapper:
     def __init__(self, workspace, layout):
         assert layout == "NHD"
 
-    def plan(self, rows, page_starts, pages, in_last_page, heads, key_heads, dim, page, *, window_left, **_):
-        self.runs = []
+    def plan(self, rows, page_starts, pages, in_last_page, heads, key_heads, dim, page, *, window_left, sm_scale, **_):
+        self.runs, self.scale = [], sm_scale
         for at, last in enumerate(in_last_page.tolist()):
             own = pages[page_starts[at] : page_starts[at + 1]]
             self.runs.append((slice(rows[at], rows[at + 1]), own, (len(own) - 1) * page + last, window_left))
@@ -152,7 +149,11 @@ class StandInWrapper:
             distance = torch.arange(length)[-len(queries[rows]) :, None] - torch.arange(length)
             visible = (distance >= 0) & (distance <= (length if left < 0 else left))
             attend = torch.nn.functional.scaled_dot_product_attention
-            parts.append(attend(queries[rows].transpose(0, 1), keys, values, visible, enable_gqa=True).transpose(0, 1))
+            parts.append(
+                attend(
+                    queries[rows].transpose(0, 1), keys, values, visible, scale=self.scale, enable_gqa=True
+                ).transpose(0, 1)
+            )
         return torch.cat(parts)
 
 
@@ -160,31 +161,28 @@ class StandInWrapper:
 def test_what_flashinfer_is_handed(monkeypatch, window):
     monkeypatch.setitem(sys.modules, "flashinfer", types.ModuleType("flashinfer"))
     sys.modules["flashinfer"].BatchPrefillWithPagedKVCacheWrapper = StandInWrapper
-    case = cases.attention_case(np.random.default_rng(0), Heads(4, 2, 16), [[32, 3], [1, 2]], window=window)
-    for batch in case.batches:  # as the engine sends them: only the blocks that hold tokens
-        counts = -(-(batch.computed + np.diff(batch.starts)) // 16)
-        owned = [batch.tables[first:][:count] for first, count in zip(batch.table_starts, counts, strict=False)]
-        batch.tables, batch.table_starts = np.concatenate(owned), np.cumsum([0, *counts], dtype=np.int32)
-    check(case, target(dtype="float32"), {"rope": "torch.plain", "attention": "torch.flashinfer"})
+    case = example(ops.Attention, [[32, 3], [1, 2]], dim=16, window=window)
+    check(case, target(dtype="float32"), {"write_cache": "torch.plain", "attention": "torch.flashinfer"})
 
 
-@settings(max_examples=6)
+@settings(max_examples=10)
 @given(
     random=seeds,
     gpu=gpus,
-    encoding=st.sampled_from(Encoding),
+    encoding=encodings,
     sizes=st.tuples(st.integers(30, 150), st.integers(30, 100), st.sampled_from([3, 7]), st.integers(1, 3)),
     rows=st.sampled_from([1, 5, 70]),
-    normalize=st.booleans(),
+    activation=st.sampled_from(["silu", "gelu_tanh", "clamped_swiglu"]),
+    flag=st.booleans(),
 )
-def test_experts(random, gpu, encoding, sizes, rows, normalize):
-    def matrix(outputs, inputs):
-        return cases.random_matrix(random, outputs, inputs, encoding, 32, zeros=True)
-
-    case = cases.experts_case(random, matrix, sizes, [rows], normalize)
+def test_experts(random, gpu, encoding, sizes, rows, activation, flag):
+    shape = dict(zip(("width", "inner", "experts", "chosen"), sizes, strict=True)) | {"encoding": encoding, "group": 32}
+    case = example(
+        ops.Experts, [rows], random, **shape, zeros=True, activation=activation, bias=flag, residual=rows > 1
+    )
     check(case, target(gpu), dict.fromkeys(case.program.slots, "triton.experts"))
 
 
 def test_attention_in_both_directions():
-    case = cases.attention_case(np.random.default_rng(0), Heads(2, 2, 36), [[140, 5]], causal=False)
-    check(case, target((8, 0)), {"rope": "triton.rope", "attention_full": "triton.attention"})
+    case = example(ops.Attention, [[140, 5]], group=1, dim=36, causal=False)
+    check(case, target((8, 0)), {"write_cache": "torch.plain", "attention_full": "triton.attention"})

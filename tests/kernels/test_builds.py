@@ -7,19 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from firstlight.backends.backend import Target
-from firstlight.backends.chains import SLOTS
 from firstlight.backends.cpu import abi
-from firstlight.ir.ops import Heads
+from firstlight.ir import ops
 from firstlight.ir.weights import Encoding
-from firstlight.probing import cases
-from firstlight.probing.probe import probe_cases
+from firstlight.probing.cases import probe_case, standard_examples
 from support import emulation
-from support.kernels import NATIVE, agree
+from support.kernels import NATIVE, agree, example
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 
@@ -37,24 +35,24 @@ def needs(*programs):
 
 
 def test_odd_shapes_are_clean_under_sanitizers(tmp_path):
-    """The best kernel set of this CPU. The others are the same templates, and each takes a minute to build."""
-    others = ";".join(name for name in abi.INSTRUCTION_SETS if f"cpu.{name}" != NATIVE[0])
-    library = build(tmp_path, "-DFIRSTLIGHT_SANITIZE=ON", f"-DFIRSTLIGHT_UNCHECKED={others}")
+    absent = ";".join(name for name in abi.INSTRUCTION_SETS if f"cpu.{name}" not in NATIVE)
+    library = build(tmp_path, "-DFIRSTLIGHT_SANITIZE=ON", f"-DFIRSTLIGHT_UNCHECKED={absent}")
     runtimes = [subprocess.getoutput(f"c++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
     variables = {"FIRSTLIGHT_LIBRARY": str(library), "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     tests = [Path(__file__).with_name(name) for name in ("test_ops.py", "test_sampling.py")]
-    chosen = f"{NATIVE[0]} and not follow"
+    chosen = "(cpu. or borrows) and not follow"
     command = [sys.executable, "-m", "pytest", "-p", "support.guarded_memory", "-s", "-k", chosen, *tests]
     result = subprocess.run(command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:] + result.stdout[-3000:]
 
 
 def emulated_cases():
-    random = np.random.default_rng(0)
-    yield from (case for slot in SLOTS for case in probe_cases(slot, Target()))
+    yield from (probe_case(item) for own in standard_examples(Target()).values() for item in own)
     for encoding in Encoding:
-        yield cases.linear_case(random, [cases.random_matrix(random, 37, 1100, encoding, 24)], [1, 3, 7, 50], bias=True)
-    yield cases.attention_case(random, Heads(3, 1, 24), [[515, 1], [1, 2]], window=260)
+        yield example(
+            ops.Linear, [1, 3, 7, 50], inputs=1100, outputs=[37], encoding=encoding.value, group=24, bias=True
+        )
+    yield example(ops.Rope, [[515, 1], [1, 2]], key_heads=1, group=3, dim=24, window=260)
 
 
 @needs(CROSS_COMPILER, "qemu-aarch64")

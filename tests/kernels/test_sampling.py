@@ -3,17 +3,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from firstlight.ir import ops
 from firstlight.ir.batch import NO_TOKEN
-from firstlight.ir.reference import distribution
-from firstlight.ir.weights import Codes, Matrix
-from firstlight.probing import cases
-from support.kernels import ALL, NATIVE, agree, load
+from firstlight.ir.ops.sample import distribution
+from firstlight.ir.values import Value
+from firstlight.ir.weights import Codes, Matrix, Projection
+from firstlight.probing.cases import case_of
+from support.kernels import ALL, NATIVE, agree, example, load, tiers
 
 PLAIN = {"temperature": 1, "top_p": 1, "min_p": 0, "top_k": 0, "logprobs": -1, "target": -1, "mask": -1, "edits": 0}
 
 
 def draws(kernel, logits, count=1, **settings):
-    case = cases.sample_case(np.random.default_rng(0), len(logits), count)
+    case = example(ops.Sample, [count], vocabulary=len(logits))
     batch = case.batches[0]
     batch.inputs["logits"][:] = logits
     for name, value in (PLAIN | settings).items():
@@ -24,7 +26,7 @@ def draws(kernel, logits, count=1, **settings):
 @pytest.mark.parametrize("kernel", ALL)
 @pytest.mark.parametrize("vocabulary", [5, 33, 257, 3001])
 def test_tokens_are_possible_and_logprobs_match(kernel, vocabulary):
-    agree(cases.sample_case(np.random.default_rng(vocabulary), vocabulary, 150), kernel)
+    agree(example(ops.Sample, [150], np.random.default_rng(vocabulary), vocabulary=vocabulary), kernel)
 
 
 @pytest.mark.parametrize("kernel", ALL)
@@ -74,7 +76,7 @@ def test_extreme_settings_end_at_the_best_token(kernel):
     assert set(draws(kernel, logits, 50, top_p=1e-30)[0]) == {400, 401}
 
 
-@pytest.mark.parametrize("kernel", NATIVE)
+@pytest.mark.parametrize("kernel", tiers(NATIVE))
 @settings(max_examples=40)
 @given(
     seed=st.integers(0, 2**32),
@@ -97,10 +99,14 @@ def test_screening_the_output_layer_changes_no_draw(kernel, seed, vocabulary, wi
         weights[-1, -1] = np.nan
     weights *= {"tiny": 1e-25, "huge": 1e25, "zero": 0}.get(kind, 1)
     head = Matrix(vocabulary, width, lambda: Codes(weights.astype(np.float32)))
-    case = cases.head_case(random, head, [1] * 8 + [2, 3, 4], temperature=temperature, top_k=top_k)
-    screened = load(case, kernel)
-    case.program.outputs["logits"] = case.program.ops[0].out  # which needs them all
-    whole = load(case, kernel)
-    for batch, x in zip(case.batches, inputs, strict=True):
-        batch.inputs["x"] = x[: len(batch.tokens)].astype(np.float32)
+    x, logits = Value(width, False, selected=True), Value(vocabulary, selected=True)
+    steps = [[1]] * 8 + [[2], [3], [4]]
+    cases = [
+        case_of([ops.Linear(x, Projection((head,), screened=flag), logits), ops.Sample(logits)], steps, random)
+        for flag in (True, False)
+    ]
+    screened, whole = (load(case, kernel) for case in cases)
+    for batch, rows in zip(cases[0].batches, inputs, strict=True):
+        batch.inputs["x"] = rows[: len(batch.tokens)].astype(np.float32)
+        batch.sampling.rows["temperature"], batch.sampling.rows["top_k"] = temperature, top_k
         assert screened.run(batch).samples.tokens.tolist() == whole.run(batch).samples.tokens.tolist()

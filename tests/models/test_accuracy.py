@@ -6,13 +6,10 @@ import pytest
 
 from firstlight import LLM
 from support import checkpoints
-from support.accuracy import Judge, random_prompts
-from support.kernels import ALL
+from support.accuracy import TEXTS, Judge, random_prompts
+from support.kernels import ALL, NATIVE, tiers
 
-TEXTS = [
-    "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n    if len(ordered) % 2:\n",
-    "Water boils at a lower temperature on a mountain because the air pressure is lower there. In short,",
-]
+LAYOUTS = ["block", "channel", "tensor"]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 512}
 FAMILIES = {
@@ -29,17 +26,15 @@ FAMILIES = {
 }
 
 
-def check_every_kernel(folder, reference, prompts, **settings):
-    judge = Judge(reference)
-    for kernel in ALL:
-        print(kernel, judge.check(LLM(folder, kernels=kernel, **settings), prompts))
+every_kernel = pytest.mark.parametrize("kernel", tiers(ALL))
 
 
+@every_kernel
 @pytest.mark.parametrize("name", FAMILIES)
-def test_random_weights(name, tmp_path):
+def test_random_weights(name, kernel, tmp_path):
     family, config = FAMILIES[name]
     folder = checkpoints.write_random(tmp_path, family, **config)
-    check_every_kernel(folder, folder, random_prompts(), max_num_batched_tokens=100, dtype="bfloat16")
+    print(Judge(folder).check(LLM(folder, kernels=kernel, max_num_batched_tokens=100), random_prompts()))
 
 
 @pytest.mark.parametrize("rope", [YARN, {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}, {"rope_theta": 1e6}])
@@ -59,22 +54,26 @@ def test_other_types_take_the_torch_back_end(tiny, dtype):
     assert max(ratios.values()) < {"float16": 0.3, "float32": 0.01}[dtype]
 
 
-@pytest.mark.parametrize("kernel", [ALL[0], ALL[-1]])
+@every_kernel
 def test_smollm2(smol, kernel):
-    print(Judge(smol).check(LLM(smol, kernels=kernel), TEXTS, new_tokens=20))
+    print(Judge(smol).check(LLM(smol, kernels=kernel), TEXTS))
 
 
-def test_block_fp8_smollm2(smol, tmp_path):
-    folder, exact = checkpoints.write_fp8(smol, tmp_path, "block")
-    print(Judge(exact).check(LLM(folder), TEXTS, new_tokens=20))
+@pytest.mark.parametrize("kernel", tiers(NATIVE))
+@pytest.mark.parametrize("layout", ["block", *(pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS[1:])])
+def test_fp8_smollm2(smol, tmp_path, layout, kernel):
+    folder, exact = checkpoints.write_fp8(smol, tmp_path, layout)
+    print(Judge(exact).check(LLM(folder, kernels=kernel), TEXTS))
 
 
-@pytest.mark.parametrize("layout", ["block", "channel", "tensor"])
-def test_fp8_random_weights(tiny, layout, tmp_path):
-    check_every_kernel(*checkpoints.write_fp8(tiny, tmp_path, layout), random_prompts([5, 70]))
+@every_kernel
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_fp8_random_weights(tiny, layout, kernel, tmp_path):
+    folder, exact = checkpoints.write_fp8(tiny, tmp_path, layout)
+    print(Judge(exact).check(LLM(folder, kernels=kernel), random_prompts()))
 
 
-def test_a_quantized_projection_beside_a_skipped_one(tiny, tmp_path, capsys):
+def test_a_quantized_projection_beside_a_skipped_one(tiny, tmp_path):
     folder, exact = checkpoints.write_fp8(tiny, tmp_path, "block")
     tensors, name = checkpoints.read_tensors(folder), "model.layers.1.self_attn.k_proj.weight"
     del tensors[f"{name}_scale_inv"]

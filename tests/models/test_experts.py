@@ -5,17 +5,18 @@ import pytest
 from firstlight import LLM
 from support import checkpoints
 from support.accuracy import Judge, random_prompts
-from support.kernels import ALL
+from support.kernels import ALL, tiers
 from support.quantizers import write_awq
 
 PROMPTS = random_prompts([5, 70, 300, 120])
 
 
 @pytest.mark.parametrize("config", [{"norm_topk_prob": True}, {"norm_topk_prob": False, "mlp_only_layers": [1]}])
-def test_bf16(tmp_path, config):
-    judge = Judge(folder := checkpoints.write_sparse(tmp_path, **config))
-    for kernel in ALL:
-        print(kernel, judge.check(LLM(folder, kernels=kernel, max_num_batched_tokens=100), PROMPTS))
+@pytest.mark.parametrize("kernel", tiers(ALL))
+def test_bf16(tmp_path, config, kernel):
+    folder = checkpoints.write_sparse(tmp_path, **config)
+    # A near tie in a router falls either way in BF16, and one such token would decide the mean of a short run.
+    print(Judge(folder).check(LLM(folder, kernels=kernel, max_num_batched_tokens=100), PROMPTS, new_tokens=200))
 
 
 @pytest.mark.parametrize(("form", "ranks"), [("fp8", 1), ("fp8", 2), ("awq", 1)])

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from firstlight import LLM, StartError
+from firstlight.backends.backend import Target
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import read_json
-from firstlight.ir.floats import BFLOAT16, quantize_rows, to_float32
+from firstlight.ir.floats import BFLOAT16, quantize_rows
 from firstlight.ir.ops import Linear
 from firstlight.ir.weights import Encoding
+from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model, Source
 from support import checkpoints
 from support.accuracy import Judge, random_prompts
@@ -47,20 +49,21 @@ def plain(tmp_path_factory):
 
 
 def projections(folder, **options):
-    program = Model(Source(folder, Config(read_json(folder / "config.json")), **options)).program
-    return [matrix for op in program.ops if isinstance(op, Linear) for matrix in op.matrices][:-1]
+    program = Model(Source(folder, Config(read_json(folder / "config.json")), **options)).programs_of(
+        Shard(), Target()
+    )[0]
+    return [matrix for op in program.ops if isinstance(op, Linear) for matrix in op.projection.matrices][:-1]
 
 
+@pytest.mark.parametrize("kernel", [ALL[0], *(pytest.param(name, marks=pytest.mark.slow) for name in ALL[1:])])
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_format_stays_quantized_and_gives_its_exact_weights(plain, tmp_path, name):
+def test_a_format_stays_quantized_and_gives_its_exact_weights(plain, tmp_path, name, kernel):
     encoding, write = FORMATS[name]
     folder, exact = write(plain, tmp_path)
     for ours, expected in zip(projections(folder), projections(exact), strict=True):
         assert ours.encoding is encoding
         np.testing.assert_allclose(ours.as_float().dequantize(), expected.dequantize(), rtol=1e-6)
-    judge = Judge(exact)
-    for kernel in (ALL[0], ALL[-1]) if name.startswith(("awq", "gptq int8")) else ALL[:1]:
-        print(kernel, judge.check(LLM(folder, kernels=kernel), random_prompts([5, 70]), new_tokens=25))
+    print(Judge(exact).check(LLM(folder, kernels=kernel), random_prompts([5, 70]), new_tokens=25))
 
 
 def test_shards_that_start_inside_a_group(plain, tmp_path):
@@ -80,7 +83,7 @@ def test_rounding_while_loading_is_pytorchs(dtype, size):
     stored = weights.view(torch.int16).numpy().view(BFLOAT16) if dtype == torch.bfloat16 else weights.numpy()
     codes, scales = quantize_rows(stored)
     scaled = weights.float() / torch.from_numpy(scales)
-    np.testing.assert_array_equal(to_float32(codes), scaled.to(torch.float8_e4m3fn).float())
+    np.testing.assert_array_equal(codes.astype(np.float32), scaled.to(torch.float8_e4m3fn).float())
     assert size == 0 or 224 <= scaled.abs().amax(1).min() <= scaled.abs().max() <= 448
 
 
@@ -88,7 +91,7 @@ def test_quantization_fp8(plain, tmp_path):
     tensors = checkpoints.read_tensors(plain)
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         codes, scales = quantize_rows(tensors[name].float().numpy())
-        tensors[name] = torch.from_numpy(to_float32(codes) * scales)
+        tensors[name] = torch.from_numpy(codes.astype(np.float32) * scales)
     assert {matrix.encoding for matrix in projections(plain, quantization="fp8")} == {Encoding.FP8}
     Judge(checkpoints.rewrite(plain, tmp_path / "exact", tensors)).check(
         LLM(plain, quantization="fp8"), random_prompts()

@@ -23,7 +23,7 @@ def in_ranks(folder, source):
 
 
 def test_eight_ranks_with_one_error_print_it_once(tiny, tmp_path):
-    environment = in_ranks(tmp_path, "from firstlight.kernels import backend; backend.load = lambda *_: 1 / 0")
+    environment = in_ranks(tmp_path, "from firstlight.backends import dispatch; dispatch.load = lambda *_: 1 / 0")
     result = run("serve", tiny, "--port", 0, "--data-parallel-size", 8, "--max-model-len", 64, env=environment)
     assert "error[unknown]: Ranks 0-7: ZeroDivisionError" in result.stderr
     assert (result.returncode, result.stderr.count("ZeroDivisionError"), "Traceback" in result.stderr) == (1, 1, False)

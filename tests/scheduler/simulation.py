@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 from itertools import accumulate, count
 
 from firstlight.ir.batch import NO_SLOT
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.ir.state import BLOCK_TOKENS
 from firstlight.scheduler.scheduler import Scheduler
 from firstlight.scheduler.sequence import Sequence
 

@@ -81,7 +81,7 @@ def test_a_bad_body(actor, content):
     assert beside_a_neighbour(actor, "/invocations", content=content).status_code == 400
 
 
-@settings(max_examples=120)
+@settings(max_examples=250)
 @given(path=st.sampled_from(list(POSTS)), fields=st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=3))
 def test_no_field_of_any_route_gives_a_5xx(actor, path, fields):
     base = {"prompt": "x", "messages": HELLO, "input": "x", "tokens": [5], "max_tokens": 2, "max_output_tokens": 2}

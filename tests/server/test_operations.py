@@ -125,7 +125,7 @@ def test_leaving_frees_running_and_queued_work_and_a_full_queue_gets_429(tiny, s
         steps.release(100)
         wait_until(lambda: not engine.busy)
         assert engine.stats.generation_tokens <= generated + 1
-        assert (engine.stats.finished["abort"], engine.scheduler.pool.free) == (2, engine.scheduler.pool.size)
+        assert (engine.stats.finished["abort"], engine.scheduler.usage) == (2, 0)
 
 
 def test_a_client_that_reads_nothing_holds_nobody_up(actor):

@@ -2,9 +2,12 @@ import json
 
 import pytest
 
+from firstlight import LLM, SamplingParams
 from firstlight.cli.main import main
 from firstlight.hardware import host
 from support import checkpoints, configs
+from support.accuracy import random_prompts
+from support.same_bits import fingerprint
 
 GIB = 2**30
 
@@ -69,6 +72,47 @@ def test_the_context_is_the_longest_that_fits(plan):
     refusal = plan(configs.QWEN3_06B, "--kv-cache-memory-bytes", "1G", "--max-model-len", str(longest + 1))
     assert "error[kv-cache-too-small]" in refusal
     assert f"--max-model-len {longest}," in refusal
+
+
+def test_a_windowed_layer_stops_growing_at_its_window(plan, family):
+    def per_sequence(context):
+        pools = plan(family("gemma4 unified"), "--max-model-len", str(context))["state"]
+        return {pool["window"]: pool["bytes_per_sequence"] for pool in pools}
+
+    short, long = per_sequence(128), per_sequence(2048)
+    assert (long[21], long[None]) == (short[21], 16 * short[None])
+    assert short[21] == 3 * 16 * (2 * 2 + 1) * 2 * 32 * 2  # three blocks of two layers' heads, and a spare head
+
+
+def test_a_long_sequence_runs_in_a_cache_that_holds_only_its_window(tmp_path):
+    folder = checkpoints.write_random(tmp_path, "mistral", sliding_window=40)
+    settings = {"max_model_len": 2048, "max_num_batched_tokens": 32, "kv_cache_memory_bytes": "150K"}
+    llm, params = LLM(folder, **settings), SamplingParams(seed=0, max_tokens=40, logprobs=0, ignore_eos=True)
+    assert llm._engines[0].scheduler.limits.blocks == {40: 7}
+    found, expected = (item.generate(random_prompts([2000]), params, use_tqdm=False)[0] for item in (llm, LLM(folder)))
+    assert fingerprint(found) == fingerprint(expected)
+
+
+def test_the_table_names_each_kind_of_state(family, capsys):
+    for name, words in (("gpt-oss", "window of 19 tokens: "), ("qwen3.5", "recurrent state: ")):
+        assert main(["plan", str(family(name))]) == 0
+        assert words in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4 edge"])
+@pytest.mark.parametrize("stages", ["1", "2"])
+def test_pools_stay_within_the_cache_and_the_suggested_context_fits(plan, family, name, stages):
+    flags = ["--kv-cache-memory-bytes", "600K", "-pp", stages]
+    assert 0 < plan(family(name), *flags)["kv_cache_bytes_per_device"] <= 600 * 1024
+    refusal = plan(family(name), *flags, "--max-model-len", "2048")
+    longest = int(refusal.split("--max-model-len ")[1].split(",")[0])
+    assert plan(family(name), *flags, "--max-model-len", str(longest))["kv_cache_bytes_per_device"] <= 600 * 1024
+    assert "kv-cache-too-small" in plan(family(name), *flags, "--max-model-len", str(longest + 1))
+
+
+def test_working_memory_counts_each_threads_scratch(plan, tiny):
+    few, many = (plan(tiny, "--threads", count)["working_bytes_per_device"] for count in ("1", "33"))
+    assert many - few > 32 * 2**20
 
 
 def test_sizes_that_cannot_split_list_those_that_can(plan):

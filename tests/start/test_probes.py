@@ -2,14 +2,16 @@ import json
 
 import pytest
 
+from firstlight import LLM
 from firstlight.backends.backend import Target
-from firstlight.backends.chains import SLOTS
 from firstlight.probing import selection
+from firstlight.probing.cases import standard_examples
 from support import checkpoints
 from support.injection import faulty_environment
 from support.kernels import NATIVE
 from support.servers import run, serving
 
+SLOTS = standard_examples(Target())
 needs_two = pytest.mark.skipif(len(NATIVE) < 2, reason="this CPU runs only one kernel set")
 
 
@@ -50,6 +52,21 @@ def test_a_pass_is_remembered(monkeypatch):
     first = selection.judge(SLOTS, Target())
     monkeypatch.setattr(selection.Prober, "failure", lambda *_: pytest.fail("probed again"))
     assert selection.judge(SLOTS, Target()) == first
+
+
+def test_a_model_is_probed_at_its_own_shapes_and_a_new_shape_again(tmp_path, monkeypatch):
+    probed, failure = [], selection.Prober.failure
+
+    def noting(prober, kernel, examples):
+        probed.extend((example.op, json.loads(example.shape)) for example in examples)
+        return failure(prober, kernel, examples)
+
+    monkeypatch.setattr(selection.Prober, "failure", noting)
+    for size in (88, 104):
+        probed.clear()
+        LLM(checkpoints.write_random(tmp_path / str(size), "qwen3", head_dim=size, num_hidden_layers=1))
+        assert [shape["dim"] for op, shape in probed if op in ("rope", "attention")] == [size, size]
+    assert "sample" not in dict(probed)
 
 
 def test_selftest_runs_every_kernel_and_can_fail(tmp_path):

@@ -5,11 +5,17 @@ import numpy as np
 from firstlight import SamplingParams
 
 BOUND = 1.5
+TEXTS = [
+    "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n    if len(ordered) % 2:\n",
+    "Water boils at a lower temperature on a mountain because the air pressure is lower there. In short,",
+    "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and wrote the weather in a ledger. "
+    "Ships that passed in the night never knew his name, but they knew the rhythm of his lamp.",
+]
 
 
-def random_prompts(lengths=(5, 70, 300), vocabulary=256):
+def random_prompts(lengths=(5, 70, 300), vocabulary=256, least=3):
     random = np.random.default_rng(1)
-    return [random.integers(3, vocabulary, length).tolist() for length in lengths]
+    return [random.integers(least, vocabulary, length).tolist() for length in lengths]
 
 
 class Judge:

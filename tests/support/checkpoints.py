@@ -4,6 +4,8 @@ import json
 import shutil
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
+PROJECTIONS = ("_proj.weight", "_qkv.weight", "_z.weight", "_linear.weight")
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 TEMPLATE = (
@@ -78,6 +80,11 @@ def edit_json(path, drop=(), **values):
     path.write_text(json.dumps({key: value for key, value in content.items() if key not in drop} | values))
 
 
+def projections(tensors):
+    """The names of the matrices that quantizers take."""
+    return [name for name in tensors if name.endswith(PROJECTIONS) and tensors[name].ndim == 2 and "vision" not in name]
+
+
 def read_tensors(folder):
     from safetensors.torch import load_file
 
@@ -111,11 +118,11 @@ def write_fp8(source, folder, layout):
     import torch
 
     tensors = read_tensors(source)
-    exact, modules = dict(tensors), [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]
+    exact, modules = dict(tensors), [name.removesuffix(".weight") for name in projections(tensors)]
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     if layout == "block":
         settings["weight_block_size"] = [128, 128]
-        tensors.setdefault("lm_head.weight", next(v for k, v in tensors.items() if "embed_tokens" in k).clone())
+        tensors.setdefault("lm_head.weight", next(v for k, v in tensors.items() if "embed_tokens.w" in k).clone())
     if layout == "channel":  # like Meta's: attention and the first layer stay in BF16
         skipped = [module for module in modules if "self_attn" in module or "layers.0." in module]
         modules = [module for module in modules if module not in skipped]

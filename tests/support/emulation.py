@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from firstlight.backends.cpu import abi, tape
+from firstlight.backends.cpu import abi, layouts, tape
 from firstlight.backends.cpu.memory import Arena
 
 ADDRESS, SIZE = 0x2000_0000_00, 1 << 28
@@ -72,15 +72,15 @@ class Guest:
         """The guest's end takes its pools along."""
 
     def fl_pack(self, pool, matrix, source, stride, rows, *rest):
-        matrix = self.share(matrix, ctypes.sizeof(abi.Matrix))
+        matrix = self.share(matrix, ctypes.sizeof(layouts.FlMatrix))
         self.call("fl_pack", pool, matrix, self.share(source, stride * rows), stride, rows, *rest)
 
     def fl_play(self, pool, ops, count, batch, _):
-        largest = max(
-            ctypes.sizeof(kind) for kind in ctypes.Structure.__subclasses__() if kind.__module__ == abi.__name__
+        largest = max(map(ctypes.sizeof, layouts.ARGUMENTS.values()))
+        copies = (layouts.FlOp * count)(
+            *(layouts.FlOp(op.kind, op.kernels, self.share(op.arguments, largest)) for op in ops)
         )
-        copies = (abi.Op * count)(*(abi.Op(op.kind, op.kernels, self.share(op.arguments, largest)) for op in ops))
-        shared = self.share(copies, ctypes.sizeof(copies)), count, self.share(batch, ctypes.sizeof(abi.Batch))
+        shared = self.share(copies, ctypes.sizeof(copies)), count, self.share(batch, ctypes.sizeof(layouts.FlBatch))
         status = self.call("fl_play", pool, *shared)
         while self._copies:
             array, copy = self._copies.pop()

@@ -11,9 +11,9 @@ FAULTS = {
 }
 SOURCE = """
 import os, signal, time
-from firstlight.backends import backend
+from firstlight.backends import dispatch
 
-load = backend.load
+load = dispatch.load
 
 def load_faulty(program, target, kernels, *rest, **options):
     executable = load(program, target, kernels, *rest, **options)
@@ -28,7 +28,7 @@ def load_faulty(program, target, kernels, *rest, **options):
         executable.run = run_faulty
     return executable
 
-backend.load = load_faulty
+dispatch.load = load_faulty
 """
 
 

@@ -11,6 +11,7 @@ from support.accuracy import Judge
 
 MARKS = "<|vision_start|><|image_pad|><|vision_end|>"
 IMAGE_TOKEN = 4
+TOKENS = {"vision_start_token_id": 3, "image_token_id": IMAGE_TOKEN, "vision_end_token_id": 5, "video_token_id": 330}
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
@@ -34,21 +35,19 @@ def write_seeing(folder, layers=4):
     text = checkpoints.SHAPE | {"num_hidden_layers": layers, "head_dim": 32, "rope_parameters": rope}
     vision = {"depth": 3, "hidden_size": 72, "num_heads": 2, "intermediate_size": 100, "out_hidden_size": 192}
     vision |= {"num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1], "initializer_range": 0.08}
-    tokens = {
-        "vision_start_token_id": 3,
-        "image_token_id": IMAGE_TOKEN,
-        "vision_end_token_id": 5,
-        "video_token_id": 330,
-    }
     torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(Qwen3VLConfig(text_config=text, vision_config=vision, **tokens))
+    model = AutoModelForImageTextToText.from_config(Qwen3VLConfig(text_config=text, vision_config=vision, **TOKENS))
     model.model.visual.pos_embed.weight.data.normal_(0, 1)
     checkpoints.randomize(model).bfloat16().save_pretrained(folder)
+    write_tokenizer_and_processor(folder)
+    return folder
+
+
+def write_tokenizer_and_processor(folder):
     processor().save_pretrained(folder)
     checkpoints.write_tokenizer(
         folder, [*checkpoints.SPECIAL, "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"], TEMPLATE
     )
-    return folder
 
 
 def noise(width, height, seed=0):

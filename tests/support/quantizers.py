@@ -12,9 +12,9 @@ def _each_projection(source, folder, quantize, **config):
     """`quantize(weight)` gives a module's tensors by suffix, and the weight that they stand for."""
     tensors = checkpoints.read_tensors(source)
     exact = dict(tensors)
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+    for name in checkpoints.projections(tensors):
         stored, exact[name] = quantize(tensors.pop(name).float())
-        tensors |= {name.removesuffix("weight") + suffix: tensor for suffix, tensor in stored.items()}
+        tensors = {name.removesuffix("weight") + suffix: tensor for suffix, tensor in stored.items()} | tensors
     return checkpoints.rewrite(source, folder / "quantized", tensors, **config), checkpoints.rewrite(
         source, folder / "exact", exact
     )
@@ -79,7 +79,7 @@ def write_awq(source, folder, group=32):
     return _each_projection(source, folder, quantize, quantization_config=settings)
 
 
-def write_gptq(source, folder, bits=4, group_size=32, sym=True, desc_act=False, checkpoint_format="gptq"):
+def write_gptq(source, folder, group_size=32, bits=4, sym=True, desc_act=False, checkpoint_format="gptq"):
     def quantize(weight):
         inputs = weight.shape[1]
         columns = (

@@ -1,14 +1,14 @@
-"""What a back end offers, and how to open one."""
+"""What a back end offers."""
 
 import dataclasses
 import json
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from firstlight.ir.batch import Batch, Result
-from firstlight.ir.ops import BLOCK_TOKENS, Buffer, Collective, Program
+from firstlight.ir.ops import Collective
+from firstlight.ir.values import Value
 
 FP8_TENSOR_CORES = (8, 9)
 Advance = Callable[[int], Any]
@@ -57,15 +57,6 @@ class Target:
     def float_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
 
-    def block_bytes(self, program: Program) -> int:
-        """The size of one cache block, over all layers."""
-        if self.backend == "cpu":
-            from firstlight.backends.cpu.cache import block_bytes
-
-            return block_bytes(program)
-        values = sum(2 * heads.keys * heads.dim for heads in program.cache_layers.values())
-        return values * BLOCK_TOKENS * (1 if self.fp8_cache else self.float_bytes)
-
 
 @dataclass(frozen=True)
 class Capacity:
@@ -73,7 +64,8 @@ class Capacity:
 
     tokens: int
     selected: int
-    blocks: int
+    blocks: dict[int, int]  # of the pool for each window
+    slots: int = 0  # of recurrent state
     context: int = 0  # the longest sequence; needed only for graphs
     graph_rows: int = 0  # decode steps of up to this many sequences replay a graph
 
@@ -103,8 +95,8 @@ class Rendezvous:
 class ProcessGroup(Protocol):
     """A rank's connections to the others."""
 
-    def exchange(self, op: Collective, rows: Callable[[Buffer], Any]) -> None:
-        """`rows` gives a buffer's rows of this step, as an array or a tensor."""
+    def exchange(self, op: Collective, rows: Callable[[Value], Any]) -> None:
+        """`rows` gives a value's rows of this step, as an array or a tensor."""
 
 
 class Executable(Protocol):
@@ -120,22 +112,3 @@ class Resizable(Executable, Protocol):
 
     def resize_cache(self, capacity: Capacity) -> None:
         """Replace the cache with an empty one."""
-
-
-def load(
-    program: Program,
-    target: Target,
-    kernels: dict[str, str],
-    capacity: Capacity,
-    advance: Advance = lambda _: None,
-    process_group: ProcessGroup | None = None,
-) -> Executable:
-    """Read the program's weights for the kernels chosen for its slots, telling `advance` of the bytes done."""
-    if target.backend == "cpu":
-        from firstlight.backends.cpu.tape import Tape
-
-        return Tape(program, target.threads, kernels, capacity, advance, process_group)
-    os.environ.update(target.variables)
-    from firstlight.backends.torch.executable import TorchExecutable
-
-    return TorchExecutable(program, target, kernels, capacity, advance, process_group)

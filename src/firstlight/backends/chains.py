@@ -4,10 +4,10 @@ from importlib.util import find_spec
 
 from firstlight.backends.backend import Target
 from firstlight.backends.cpu import abi
-from firstlight.ir.ops import Linear, Program
+from firstlight.ir import ops
+from firstlight.ir.activations import Function
+from firstlight.ir.weights import Encoding
 
-PRODUCTS = [f"{name}{suffix}" for name in ("linear", "experts") for suffix in ("", "_fp8", "_int8", "_int4")]
-SLOTS = ("embed", "norm", "layer_norm", *PRODUCTS, "reorder", "rope", "attention", "attention_full", "select", "sample")
 SILU = "silu"  # a slot of the PyTorch back ends alone, where a vendor's product cannot apply the gate itself
 NATIVE = tuple(f"cpu.{name}" for name in abi.INSTRUCTION_SETS)
 LAST_RESORT = "torch.plain"
@@ -18,7 +18,7 @@ ON_GPU = {
     "linear_fp8": ("torch.scaled_mm", "triton.w8a8", "triton.w8a16"),
     "linear_int8": ("triton.linear",),
     "linear_int4": ("triton.linear",),
-    **{slot: ("triton.experts",) for slot in PRODUCTS if slot.startswith("experts")},
+    **{ops.product_slot("experts", encoding): ("triton.experts",) for encoding in Encoding},
     "attention_full": ("triton.attention",),
     "rope": ("triton.rope",),
     "attention": ("torch.flashinfer", "triton.attention"),
@@ -29,9 +29,18 @@ ROUNDS_INPUTS = ("torch.scaled_mm", "triton.w8a8")  # to FP8
 KERNEL_NAMES = tuple(dict.fromkeys((*NATIVE, *(name for names in ON_GPU.values() for name in names), LAST_RESORT)))
 
 
-def slots_of(program: Program, target: Target) -> list[str]:
-    gates = target.backend != "cpu" and any(isinstance(op, Linear) and op.gated for op in program.ops)
-    return program.slots + [SILU] * gates
+def has_fused_kernel(op: ops.Op, target: Target) -> bool:
+    """Whether the fusion pass may make this op."""
+    if target.backend == "cpu":
+        return True
+    if isinstance(op, ops.Rope):
+        return op.angles.width == op.cache.dim
+    return not (isinstance(op, ops.Linear) and op.projection.screened)
+
+
+def slots_of(op: ops.Op, target: Target) -> list[str]:
+    gates = isinstance(op, ops.Linear) and op.projection.gated and op.activation.function is Function.SILU
+    return [op.slot] * op.has_kernel + [SILU] * (gates and target.backend != "cpu")
 
 
 def chain(slot: str, target: Target) -> list[str]:

@@ -1,5 +1,6 @@
 """config.json, in the spellings of both transformers 4 and 5."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
@@ -64,6 +65,20 @@ class Config:
     def invalid(self, key: str, problem: str) -> StartError:
         message = f"config.json has {key} = {self.values.get(key)!r:.80}: {problem}."
         return StartError(Cause.CHECKPOINT_CORRUPT, message, "restore the model's config.json, or check --hf-overrides")
+
+    def unsupported(self, key: str, known: str) -> StartError:
+        """For a setting that changes the mathematics. `known` completes "firstlight runs"."""
+        message = f"This model has {key} = {self.values.get(key)!r:.80}, and firstlight runs {known}."
+        return StartError(Cause.ARCHITECTURE_UNSUPPORTED, message, "choose a model without that setting")
+
+    def require(self, key: str, *allowed: object) -> None:
+        """Refuse any other value of a setting, by name."""
+        if self.values.get(key) not in (None, *allowed):
+            known = " or ".join(map(repr, allowed))
+            raise self.unsupported(key, f"this family only with {known}" if allowed else "this family only without it")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config(self.values | {key: value for key, value in defaults.items() if self.values.get(key) is None})
 
     @property
     def dtype(self) -> str | None:

@@ -1,11 +1,13 @@
 """Hands out tensors by name and shape, and keeps account of those that nobody asked for."""
 
+import bisect
 import re
+
+import numpy as np
 
 from firstlight.checkpoint.tensors import Tensor
 from firstlight.console import listing
 from firstlight.errors import Cause, StartError
-from firstlight.ir.floats import to_float32
 
 FLOATS = ("BF16", "F16", "F32")
 # Rope tables are recomputed, and scales for activations and the cache go unused where those stay in 16 bits.
@@ -19,7 +21,7 @@ MISMATCH = "check that config.json and the weights come from the same model, and
 class TensorStore:
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self._tensors = tensors
-        self._unclaimed = set(tensors)
+        self._unclaimed, self._names = set(tensors), sorted(tensors)
 
     def peek(self, name: str) -> Tensor | None:
         return self._tensors.get(name)
@@ -41,10 +43,20 @@ class TensorStore:
 
     def dismiss(self, prefix: str) -> None:
         """Accept that the tensors under `prefix`, if there are any, go unused."""
-        self._unclaimed -= {name for name in self._unclaimed if name.startswith(prefix)}
+        first, end = (bisect.bisect_left(self._names, edge) for edge in (prefix, f"{prefix}\U0010ffff"))
+        self._unclaimed.difference_update(self._names[first:end])
+
+    def unstack(self, name: str, count: int, pattern: str) -> None:
+        """If there is such a tensor, offer its parts along the first axis under `pattern`, with each part's number."""
+        if (tensor := self.peek(name)) is None or name not in self._unclaimed:
+            return
+        parts = self.take(name, (tensor.dtype,), (count, *tensor.shape[1:])).unstacked()
+        named = {pattern.format(number): part for number, part in enumerate(parts)}
+        self._tensors |= named
+        self._unclaimed |= named.keys()
 
     def dismiss_if_zero(self, name: str) -> None:
-        if (tensor := self.peek(name)) and tensor.dtype in FLOATS and not to_float32(tensor.read()).any():
+        if (tensor := self.peek(name)) and tensor.dtype in FLOATS and not tensor.read().astype(np.float32).any():
             self._unclaimed.discard(name)
 
     def check_all_explained(self) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from firstlight.checkpoint.files import check_not_a_stand_in, corrupt, read_json, unreadable
 from firstlight.console import listing
 from firstlight.errors import Cause, StartError
-from firstlight.ir.floats import BFLOAT16, FLOAT8, FLOAT8_E5M2, POWER_OF_TWO, Array
+from firstlight.ir.floats import BFLOAT16, FLOAT8, FLOAT8_E5M2, FLOAT8_E8M0, Array
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000
@@ -21,7 +21,7 @@ DTYPES: dict[str, Any] = {
     "BF16": BFLOAT16,
     "F8_E4M3": FLOAT8,
     "F8_E5M2": FLOAT8_E5M2,
-    "F8_E8M0": POWER_OF_TWO,
+    "F8_E8M0": FLOAT8_E8M0,
     "BOOL": np.bool_,
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
@@ -60,6 +60,11 @@ class Tensor:
         except (OSError, ValueError) as error:
             raise corrupt(self.path, f"could not be read while loading: {error}") from error
         return np.frombuffer(mapped, dtype, count, skip).reshape(self.shape)
+
+    def unstacked(self) -> list["Tensor"]:
+        """The parts along the first axis."""
+        size = math.prod(self.shape[1:]) * np.dtype(DTYPES[self.dtype]).itemsize
+        return [Tensor(self.path, self.dtype, self.shape[1:], self.offset + at * size) for at in range(self.shape[0])]
 
 
 def _header_bytes(path: Path) -> tuple[bytes, int]:

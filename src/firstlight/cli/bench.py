@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from firstlight.backends.backend import Target
 from firstlight.backends.cpu.limits import LimitMeter
 from firstlight.bench.client import Client, RefusedError
 from firstlight.bench.fractions import fractions
@@ -18,7 +19,8 @@ from firstlight.config.settings import Settings
 from firstlight.console import table
 from firstlight.errors import Cause, StartError
 from firstlight.hardware import host
-from firstlight.ir.ops import Program
+from firstlight.ir.program import Program
+from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model
 from firstlight.server.address import listen, url_of
 from firstlight.server.serve import serving_in_background
@@ -53,12 +55,16 @@ class Subject:
     kernel: str | None = None
 
 
+def _decoder(model: Model, target: Target) -> Program:
+    return model.programs_of(Shard(), target)[0]
+
+
 @contextlib.contextmanager
 def _own_server(settings: Settings) -> Iterator[Subject]:
     started = start(dataclasses.replace(settings, api_key=(), ssl_certfile=None, ssl_keyfile=None))
     plan = started.plan
     with listen("127.0.0.1", 0) as listener, serving_in_background(started, listener):
-        program = plan.model.program if plan.devices.target.device == "cpu" else None
+        program = _decoder(plan.model, plan.devices.target) if plan.devices.target.device == "cpu" else None
         kernel = plan.kernels.get("linear") if plan.devices.target.backend == "cpu" else None
         yield Subject(Client(url_of(listener), None), settings.model_names[0], program, kernel)
 
@@ -70,7 +76,7 @@ def _other_server(settings: Settings, url: str) -> Subject:
         client.complete(name, 4, 1)
     except RefusedError:
         client.sends_token_ids = False
-    return Subject(client, name, Model(Finder(settings).declared).program if settings.model else None)
+    return Subject(client, name, _decoder(Model(Finder(settings).declared), Target()) if settings.model else None)
 
 
 def _report(subject: Subject, settings: Settings, workloads: tuple[Workload, ...], rounds: int) -> dict[str, Any]:

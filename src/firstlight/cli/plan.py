@@ -7,7 +7,7 @@ from firstlight.checkpoint.tensors import weight_files
 from firstlight.config.command_line import parse_command_line
 from firstlight.config.settings import Settings
 from firstlight.startup.devices import parse_gpus, rank_count
-from firstlight.startup.plan import draft_plan, select_kernels
+from firstlight.startup.plan import check_flags, draft_plan, select_kernels
 from firstlight.startup.report import plan_json, plan_table
 from firstlight.startup.source import Finder
 
@@ -28,7 +28,7 @@ def run(arguments: list[str]) -> int:
         settings = _over_all(settings, len(gpus))
     source = Finder(settings).declared
     source = dataclasses.replace(source, has_weights=any(file.exists() for file in weight_files(source.folder)))
-    plan = select_kernels(draft_plan(settings, source, gpus))
+    plan = select_kernels(draft_plan(settings, source, check_flags(settings, source), gpus))
     if given.get("json"):
         print(json.dumps(plan_json(plan), indent=2))
         return 0

@@ -2,12 +2,12 @@
 
 import os
 
-from firstlight.backends.chains import SILU, SLOTS
 from firstlight.config.command_line import parse_command_line
 from firstlight.config.settings import Settings
 from firstlight.console import size_text, table
 from firstlight.hardware.gpu_catalogue import shared_memory
 from firstlight.probing import selection
+from firstlight.probing.cases import standard_examples
 from firstlight.startup.cross_check import compile_for, parse_architecture
 from firstlight.startup.devices import BFLOAT16_GPUS, choose_devices
 
@@ -34,7 +34,7 @@ def _compile(settings: Settings, architecture: str) -> int:
 def _probe(settings: Settings) -> int:
     devices = choose_devices(settings, 1, {"bfloat16"})
     print(f"{devices.title}, {devices.target.dtype}", flush=True)
-    verdicts = selection.judge(SLOTS + (SILU,) * (devices.target.backend != "cpu"), devices.target, exhaustive=True)
+    verdicts = selection.judge(standard_examples(devices.target), devices.target, exhaustive=True)
     first = {verdict.slot: verdict for verdict in reversed(verdicts) if verdict.serves}
     rows = [
         (item.slot, item.kernel, item.outcome, "chosen" if first.get(item.slot) is item else item.reason)

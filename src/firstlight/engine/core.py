@@ -57,7 +57,7 @@ class Engine:
                 generation = self._generations[chunk.sequence]
                 generation.timeline.scheduled = generation.timeline.scheduled or time.monotonic()
                 pictures = generation.request.prompt.pictures
-                builder.add(chunk.tokens, chunk.start, chunk.sequence.blocks, generation.draws(chunk), pictures)
+                builder.add(chunk.tokens, chunk.start, chunk.tables, generation.draws(chunk), pictures, chunk.state)
             self.workers.submit(builder.build())
             self._in_flight.append(chunks)
 

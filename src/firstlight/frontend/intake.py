@@ -26,7 +26,7 @@ class Intake:
     def __init__(self, settings: Settings, model: Model, context: int, text: TextKit) -> None:
         self.tokenizer, self.template, self.defaults = text.tokenizer, text.template, text.defaults
         self.context, self.reply_format = context, text.reply_format
-        self.vocabulary = model.spec.vocabulary
+        self.vocabulary = model.network.vocabulary
         self.grammars = GrammarCompiler(text.tokenizer, self.vocabulary, text.end_tokens)
         self._model, self._settings = model, settings
 

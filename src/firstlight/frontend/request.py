@@ -8,7 +8,7 @@ from firstlight.config.sampling import SamplingParams
 from firstlight.frontend.constraint import Grammars
 from firstlight.ir.batch import Picture
 from firstlight.ir.floats import Array
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.ir.state import BLOCK_TOKENS
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import numpy as np
 
 from firstlight.ir.floats import Array
 
-# Both layouts match csrc/abi.h.
 SAMPLE_ROW = np.dtype(
     [
         ("key", "u8"),  # the only source of randomness for this draw
@@ -26,6 +25,7 @@ SAMPLE_ROW = np.dtype(
 LOGIT_EDIT = np.dtype([("token", "i4"), ("bias", "f4"), ("repetition", "f4"), ("penalty", "f4")])
 NO_EDITS = np.empty(0, LOGIT_EDIT)
 NO_MASKS = np.empty((0, 0), np.uint32)
+NO_INDICES = np.empty(0, np.int32)
 NO_TOKEN = -1  # drawn where the logits are not finite or no token is allowed
 
 
@@ -38,6 +38,9 @@ class Sampling:
     @property
     def top_width(self) -> int:
         return max([0, *self.rows["logprobs"].tolist()])
+
+
+NO_SAMPLING = Sampling(np.empty(0, SAMPLE_ROW), NO_EDITS, NO_MASKS)
 
 
 @dataclass(frozen=True)
@@ -83,13 +86,17 @@ class Batch:
     tokens: Array
     starts: Array  # sequence s owns rows starts[s]:starts[s + 1]
     computed: Array  # tokens of each sequence that the cache already holds
-    table_starts: Array  # sequence s owns blocks tables[table_starts[s]:table_starts[s + 1]]
-    tables: Array
+    table_starts: Array  # sequence s owns blocks table[table_starts[s]:table_starts[s + 1]], in every table
+    tables: dict[int, Array]  # by window; the entries of blocks that have left it mean nothing
     selected: Array  # the rows whose logits are wanted
     sampling: Sampling
     inputs: dict[str, Array] = field(default_factory=dict)
     pictures: list[PicturePart] = field(default_factory=list)
-    places: Array | None = None  # [3, rows]: positions in time, height and width, where pictures make them differ
+    mrope_positions: Array | None = None  # [3, rows]: in time, height and width, where pictures make them differ
+    # For a model with recurrent state, each sequence's StateSlots:
+    state_sources: Array = field(default_factory=lambda: NO_INDICES)
+    state_slots: Array = field(default_factory=lambda: NO_INDICES)
+    state_saves: Array = field(default_factory=lambda: NO_INDICES)  # by row: where the state after it goes, or NO_SLOT
 
     def input_for(self, name: str, selected: bool) -> Array | None:
         values = self.inputs.get(name)

@@ -3,21 +3,26 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from firstlight.backends.backend import Capacity
+from firstlight.backends.backend import Capacity, Target
+from firstlight.backends.chains import has_fused_kernel
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.formats import find_format
 from firstlight.checkpoint.store import TensorStore
 from firstlight.checkpoint.tensors import read_headers
 from firstlight.checkpoint.weights import DeclaredWeights, StoredWeights
-from firstlight.ir.ops import BLOCK_TOKENS, Inject, Program
+from firstlight.ir.ops import Inject
+from firstlight.ir.passes.fusion import fuse
+from firstlight.ir.passes.pruning import prune_rows
+from firstlight.ir.passes.stages import stage_of
+from firstlight.ir.program import Program
+from firstlight.ir.state import FULL, blocks_for
 from firstlight.ir.weights import Matrix
-from firstlight.models import vision
-from firstlight.models.builder import Builder
-from firstlight.models.decoder import build_decoder
-from firstlight.models.sharding import Shard
-from firstlight.models.spec import read_spec
-from firstlight.models.vision_spec import Vision, with_processor
+from firstlight.models.families import read_network
+from firstlight.models.layers import vision
+from firstlight.models.layers.builder import Builder
+from firstlight.models.layers.sharding import Shard
+from firstlight.models.layers.vision_spec import Vision, with_processor
 
 _TYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
@@ -37,60 +42,61 @@ class Source:
 @dataclass(frozen=True)
 class Tower:
     vision: Vision
-    program: Program
+    program: Program  # as it is stated, before fusion
     positions: Matrix
 
     def capacity(self, context: int) -> Capacity:
         tokens = self.vision.most_tokens(context)
         patches = tokens * self.vision.merge**2
-        return Capacity(patches, tokens, -(-patches // BLOCK_TOKENS))
+        return Capacity(patches, tokens, {FULL: blocks_for(patches)})
 
 
 class Model:
     """Building it checks every tensor's name, type and shape."""
 
     def __init__(self, source: Source) -> None:
-        self.spec = read_spec(source.config)
+        self.network = read_network(source.config)
         quantization = find_format(source.folder, source.config.values, source.quantization)
         self._rounds_to_fp8 = bool(source.quantization) and quantization is None
         store = TensorStore(read_headers(source.folder) if source.has_weights else {})
         stored = StoredWeights(store, quantization)
         self._weights = stored if source.has_weights else DeclaredWeights(quantization)
         self.tower = self._build_tower(source)
-        whole = self._build(Shard())
+        self._builders: dict[tuple[int, int], Builder] = {}
+        self._programs: dict[tuple[Shard, str], list[Program]] = {}
+        whole = self._built(Shard())
         store.check_all_explained()
-        self.program, self.widened = whole.program, whole.widened
-        self._programs = {Shard(): self.program}
+        self.splits, self.rotaries = list(whole.splits), {name: rotary for rotary, name in whole.rotaries.items()}
         self.format_title = quantization.title if quantization else "FP8 while loading" if self._rounds_to_fp8 else None
         # Of the matrices that are not quantized.
         self.float_types = {_TYPE_NAMES[name] for name in stored.float_types} or {source.config.dtype or "bfloat16"}
 
-    def program_of(self, shard: Shard) -> Program:
-        if shard not in self._programs:
-            self._programs[shard] = self._build(shard).program
-        return self._programs[shard]
-
-    def tower_of(self, shard: Shard) -> Tower | None:
-        """Each rank that adds a picture's features holds the whole tower."""
-        return self.tower if any(isinstance(op, Inject) for op in self.program_of(shard).ops) else None
-
-    def programs_of(self, shard: Shard) -> list[Program]:
-        tower = self.tower_of(shard)
-        return [self.program_of(shard), *([tower.program] if tower else [])]
+    def programs_of(self, shard: Shard, target: Target) -> list[Program]:
+        """What a rank runs: its part of the decoder, and then the whole tower if it adds a picture's features."""
+        if (shard, target.backend) not in self._programs:
+            builder = self._built(shard)
+            cuts = [builder.layer_starts[layer] for layer in shard.first_layers(self.network.layers)[1:]]
+            stated = [prune_rows(stage_of(builder.program, cuts, shard.stage))]
+            if self.tower and any(isinstance(op, Inject) for op in stated[0].ops):
+                stated.append(self.tower.program)
+            fused = [fuse(program, lambda op: has_fused_kernel(op, target)) for program in stated]
+            self._programs[shard, target.backend] = fused
+        return self._programs[shard, target.backend]
 
     def _build_tower(self, source: Source) -> Tower | None:
-        if self.spec.vision is None:
+        if self.network.vision is None:
             return None
         if not source.takes_pictures:
             self._weights.dismiss(f"{vision.PREFIX}.")
             return None
-        builder, shape = (
-            Builder(self._weights, Shard()),
-            with_processor(self.spec.vision, source.folder, source.processor),
-        )
-        return Tower(shape, builder.program, vision.build_tower(builder, shape, self.spec.hidden))
+        builder, shape = Builder(self._weights), with_processor(self.network.vision, source.folder, source.processor)
+        return Tower(shape, builder.program, vision.build_tower(builder, shape, self.network.hidden))
 
-    def _build(self, shard: Shard) -> Builder:
-        builder = Builder(self._weights, shard, self._rounds_to_fp8)
-        build_decoder(builder, self.spec, len(self.tower.program.outputs) if self.tower else 0)
-        return builder
+    def _built(self, shard: Shard) -> Builder:
+        """The stages of a pipeline are cut from one program."""
+        place = shard.tensor_rank, shard.tensor_size
+        if place not in self._builders:
+            builder = self._builders[place] = Builder(self._weights, *place, self._rounds_to_fp8)
+            builder.picture_levels = len(self.tower.program.outputs) if self.tower else 0
+            self.network.build(builder)
+        return self._builders[place]

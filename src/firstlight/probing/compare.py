@@ -4,12 +4,15 @@ import dataclasses
 
 import numpy as np
 
-from firstlight.backends import backend
+from firstlight.backends import dispatch
+from firstlight.backends.backend import Target
 from firstlight.backends.chains import ROUNDS_INPUTS
 from firstlight.ir.batch import Batch, Samples
 from firstlight.ir.floats import Array
-from firstlight.ir.ops import Program, Sample
-from firstlight.ir.reference import Reference, distribution
+from firstlight.ir.ops import Sample
+from firstlight.ir.ops.sample import distribution
+from firstlight.ir.program import Program
+from firstlight.ir.reference import Reference
 from firstlight.probing.cases import Case
 
 # Of a row's largest value. BF16 keeps 8 bits, and an op rounds a few times.
@@ -50,9 +53,9 @@ def _compare_samples(program: Program, batch: Batch, found: Samples) -> None:
             raise WrongResultError("its logprobs differ from the reference's")
 
 
-def check(case: Case, target: backend.Target, kernels: dict[str, str]) -> None:
+def check(case: Case, target: Target, kernels: dict[str, str]) -> None:
     """Raise WrongResultError unless the kernels agree with the reference."""
-    executable = backend.load(case.program, target, kernels, case.capacity)
+    executable = dispatch.load(case.program, target, kernels, case.capacity)
     fp8_inputs = kernels.get("linear_fp8") in ROUNDS_INPUTS
     reference = Reference(case.program, fp8_inputs, target.fp8_cache)
     # A value that lies between two FP8 codes may go either way.

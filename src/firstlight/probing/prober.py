@@ -8,11 +8,11 @@ import subprocess
 import tempfile
 
 from firstlight.backends.backend import Target
-from firstlight.children import describe_exit, end_group, python_command
+from firstlight.children import IMPORT_SECONDS, describe_exit, end_group, python_command
 from firstlight.config import values
 from firstlight.errors import Cause, StartError
+from firstlight.probing.cases import Example
 
-IMPORT_SECONDS = 300
 NATIVE_SECONDS = 10
 COMPILED_SECONDS = 180  # a first run may have to compile
 
@@ -37,11 +37,11 @@ class Prober:
         self._child: subprocess.Popen[bytes] | None = None
         self._cleanup = contextlib.ExitStack()
 
-    def failure(self, slot: str, kernel: str) -> str | None:
+    def failure(self, kernel: str, examples: list[Example]) -> str | None:
         if self._child is None:
             self._start()
         try:
-            reason = self._ask(f"{slot} {kernel}", self._seconds)
+            reason = self._ask(json.dumps([kernel, examples]), self._seconds)
         except _NoAnswerError as error:
             reason = f"it {error}"
         if reason:

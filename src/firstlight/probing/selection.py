@@ -14,7 +14,10 @@ from firstlight.backends.chains import LAST_RESORT, chain, declines
 from firstlight.backends.cpu import abi
 from firstlight.errors import Cause, StartError
 from firstlight.hardware import host
+from firstlight.probing.cases import Examples
 from firstlight.probing.prober import Prober
+
+PROBED_CODE = ("ir", "backends", "probing")
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ def _fingerprint(target: Target) -> str:
     """Everything that a passed probe vouches for: the hardware, the driver and the build."""
     cpu = host.cpu_facts()
     facts = [target.kind.to_json(), sys.executable, cpu.get("flags") or cpu.get("Features")]
-    files = [*Path(__file__).parent.rglob("*.py"), *([abi.library_path()] if target.backend == "cpu" else [])]
+    files = [path for room in PROBED_CODE for path in (Path(__file__).parents[1] / room).rglob("*.py")]
+    files += [abi.library_path()] if target.backend == "cpu" else []
     facts += [f"{path} {(status := path.stat()).st_size} {status.st_mtime_ns}" for path in sorted(files)]
     for package in () if target.backend == "cpu" else ("torch", "triton", "flashinfer-python"):
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -49,7 +53,7 @@ def _remembered(path: Path) -> list[str]:
 
 
 def judge(
-    slots: Iterable[str],
+    examples: Examples,
     target: Target,
     ruled_out: Iterable[Verdict] = (),
     *,
@@ -58,32 +62,32 @@ def judge(
 ) -> list[Verdict]:
     """Walk each chain until a kernel passes; if `exhaustive`, run every kernel afresh.
 
-    Only passes are remembered, so a machine that was repaired gets its better kernel back.
+    Only passes are remembered, shape by shape, so a machine that was repaired gets its better kernel back.
     """
     record = host.cache_folder() / "probes" / _fingerprint(target)
-    passed, verdicts = _remembered(record), list[Verdict]()
-    known = {(verdict.slot, verdict.kernel): verdict for verdict in ruled_out}
+    remembered, verdicts = set(_remembered(record)), list[Verdict]()
+    passed, known = set(remembered), {(verdict.slot, verdict.kernel): verdict for verdict in ruled_out}
     with contextlib.closing(Prober(target)) as prober:
-        for slot in slots:
+        for slot, shapes in examples.items():
             for kernel in chain(slot, target):
+                entries = {f"{slot} {kernel} {example.shape}": example for example in shapes}
+                untried = [example for entry, example in entries.items() if exhaustive or entry not in passed]
                 if (slot, kernel) in known:
                     verdicts.append(known[slot, kernel])
                 elif reason := declines(kernel, target):
                     verdicts.append(Verdict(slot, kernel, "declined", reason))
-                elif elsewhere or (f"{slot} {kernel}" in passed and not exhaustive):
-                    verdicts.append(Verdict(slot, kernel, "expected" if elsewhere else "passed"))
+                elif elsewhere:
+                    verdicts.append(Verdict(slot, kernel, "expected"))
                 else:
-                    reason = prober.failure(slot, kernel)
+                    reason = prober.failure(kernel, untried) if untried else None
                     verdicts.append(Verdict(slot, kernel, "failed" if reason else "passed", reason or ""))
+                    passed = passed - entries.keys() if reason else passed | entries.keys()
                 if verdicts[-1].serves and not exhaustive:
                     break
-    outcomes = dict.fromkeys(passed, "passed") | {
-        f"{item.slot} {item.kernel}": item.outcome for item in verdicts if item not in known.values()
-    }
-    if (now_passed := [entry for entry, outcome in outcomes.items() if outcome == "passed"]) != passed:
+    if passed != remembered:
         with contextlib.suppress(OSError):  # without a cache, the next start probes again
             record.parent.mkdir(parents=True, exist_ok=True)
-            record.write_text("\n".join(now_passed))
+            record.write_text("\n".join(sorted(passed)))
     return verdicts
 
 

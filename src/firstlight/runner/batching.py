@@ -1,14 +1,25 @@
 """Gathers sequences' chunks into the flat arrays of one batch."""
 
 from array import array
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from firstlight.ir.batch import NO_EDITS, NO_MASKS, SAMPLE_ROW, Batch, Picture, PicturePart, Sampling
+from firstlight.ir.batch import (
+    NO_EDITS,
+    NO_MASKS,
+    NO_SLOT,
+    SAMPLE_ROW,
+    Batch,
+    Picture,
+    PicturePart,
+    Sampling,
+    StateSlots,
+)
 from firstlight.ir.floats import Array
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.ir.state import blocks_for
 
 
 @dataclass(slots=True)
@@ -27,7 +38,7 @@ class Draw:
     edits: Array | None = None
 
 
-def rope_places(pictures: Sequence[Picture], first: int, count: int) -> Array:
+def mrope_positions(pictures: Sequence[Picture], first: int, count: int) -> Array:
     """Time, height and width for a run of a prompt. A picture takes as many positions as its longer side has tokens."""
     index, skipped = np.arange(first, first + count), 0
     places = np.tile(index, (3, 1))
@@ -43,9 +54,15 @@ def rope_places(pictures: Sequence[Picture], first: int, count: int) -> Array:
     return places
 
 
+def _ints(values: "array[int]") -> Array:
+    return np.frombuffer(values, np.int32)
+
+
 class BatchBuilder:
     def __init__(self) -> None:
-        self._tokens, self._computed, self._tables, self._selected = (array("i") for _ in range(4))
+        self._tokens, self._computed, self._selected = (array("i") for _ in range(3))
+        self._sources, self._slots, self._saves = (array("i") for _ in range(3))
+        self._tables: dict[int, array[int]] = defaultdict(lambda: array("i"))
         self._starts, self._table_starts = array("i", [0]), array("i", [0])
         self._rows: list[tuple[float, ...]] = []
         self._masks: list[Array] = []
@@ -58,18 +75,23 @@ class BatchBuilder:
         self,
         tokens: list[int],
         computed: int,
-        blocks: "array[int]",
+        tables: Mapping[int, "array[int]"],
         draws: list[Draw],
         pictures: Sequence[Picture] = (),
+        state: StateSlots | None = None,
     ) -> None:
         """Add a run of one sequence. The draws belong to its last tokens."""
         if pictures:
             self._add_pictures(pictures, computed, len(tokens))
+        if state:
+            self._add_state(state, computed, len(tokens))
         self._tokens.extend(tokens)
         self._starts.append(len(self._tokens))
         self._computed.append(computed)
-        self._tables.extend(blocks[: -(-(computed + len(tokens)) // BLOCK_TOKENS)])
-        self._table_starts.append(len(self._tables))
+        blocks = blocks_for(computed + len(tokens))
+        for window, table in tables.items():
+            self._tables[window].extend(table[:blocks])
+        self._table_starts.append(self._table_starts[-1] + blocks)
         self._selected.extend(range(len(self._tokens) - len(draws), len(self._tokens)))
         for draw in draws:
             mask, edits = (
@@ -84,8 +106,15 @@ class BatchBuilder:
                 self._edits.append(draw.edits)
                 self._edit_count += edits
 
+    def _add_state(self, state: StateSlots, computed: int, count: int) -> None:
+        self._sources.append(state.source)
+        self._slots.append(state.slot)
+        self._saves.extend([NO_SLOT] * count)
+        for tokens, slot in state.saves:
+            self._saves[len(self._tokens) + tokens - 1 - computed] = slot
+
     def _add_pictures(self, pictures: Sequence[Picture], computed: int, count: int) -> None:
-        self._places[len(self._tokens)] = rope_places(pictures, computed, count)
+        self._places[len(self._tokens)] = mrope_positions(pictures, computed, count)
         for picture in pictures:
             first, end = max(computed, picture.start), min(computed + count, picture.end)
             if first < end:
@@ -98,11 +127,16 @@ class BatchBuilder:
             np.concatenate(self._edits) if self._edits else NO_EDITS,
             np.stack(self._masks) if self._masks else NO_MASKS,
         )
-        arrays = self._tokens, self._starts, self._computed, self._table_starts, self._tables, self._selected
-        tokens, starts, computed, table_starts, tables, selected = (np.frombuffer(item, np.int32) for item in arrays)
+        tokens, starts, computed, table_starts, selected = map(
+            _ints, (self._tokens, self._starts, self._computed, self._table_starts, self._selected)
+        )
+        tables = {window: _ints(table) for window, table in self._tables.items()}
         batch = Batch(tokens, starts, computed, table_starts, tables, selected, sampling, pictures=self._pictures)
+        batch.state_sources, batch.state_slots, batch.state_saves = map(
+            _ints, (self._sources, self._slots, self._saves)
+        )
         if self._places:
-            batch.places = np.tile(batch.positions, (3, 1))
+            batch.mrope_positions = np.tile(batch.positions, (3, 1))
             for row, places in self._places.items():
-                batch.places[:, row : row + places.shape[1]] = places
+                batch.mrope_positions[:, row : row + places.shape[1]] = places
         return batch

@@ -4,13 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from firstlight.backends import backend
+from firstlight.backends import dispatch
 from firstlight.backends.backend import Advance, Target
-from firstlight.ir.batch import NO_EDITS, NO_MASKS, NO_TOKEN, SAMPLE_ROW, Batch, Sampling
+from firstlight.ir.batch import NO_SAMPLING, NO_TOKEN, Batch
 from firstlight.ir.floats import Array
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.ir.program import Program
+from firstlight.ir.state import FULL, blocks_for
+from firstlight.models.layers.vision import tower_inputs
 from firstlight.models.model import Tower
-from firstlight.models.vision import tower_inputs
 
 MOST_UNFINISHED = 4  # pictures whose features wait for a later step; any other is run again
 
@@ -18,14 +19,16 @@ MOST_UNFINISHED = 4  # pictures whose features wait for a later step; any other 
 class PictureEncoder:
     """A picture runs alone and whole, so its features owe nothing to the batch."""
 
-    def __init__(self, tower: Tower, target: Target, kernels: dict[str, str], context: int, advance: Advance) -> None:
+    def __init__(
+        self, tower: Tower, program: Program, target: Target, kernels: dict[str, str], context: int, advance: Advance
+    ) -> None:
         self._vision, self._capacity, self._positions = (
             tower.vision,
             tower.capacity(context),
             tower.positions.dequantize(),
         )
         target = dataclasses.replace(target, fp8_cache=False)
-        self._executable = backend.load(tower.program, target, kernels, self._capacity, advance)
+        self._executable = dispatch.load(program, target, kernels, self._capacity, advance)
         self._unfinished: dict[bytes, dict[str, Array]] = {}
 
     def run_largest(self) -> None:
@@ -52,10 +55,9 @@ class PictureEncoder:
     def _encode(self, pixels: Array) -> dict[str, Array]:
         inputs = tower_inputs(self._vision, self._positions, pixels)
         count = len(inputs["patches"])
-        blocks = -(-count // BLOCK_TOKENS)
+        blocks = blocks_for(count)
         arrays = [0] * count, [0, count], [0], [0, blocks], range(blocks), range(0, count, self._vision.merge**2)
         tokens, starts, computed, table_starts, tables, selected = (np.array(item, np.int32) for item in arrays)
-        sampling = Sampling(np.empty(0, SAMPLE_ROW), NO_EDITS, NO_MASKS)
         return self._executable.run(
-            Batch(tokens, starts, computed, table_starts, tables, selected, sampling, inputs)
+            Batch(tokens, starts, computed, table_starts, {FULL: tables}, selected, NO_SAMPLING, inputs)
         ).outputs

@@ -1,13 +1,12 @@
-"""A loaded model that turns batches into samples. It keeps no state between steps but the cache."""
+"""A loaded model that turns batches into samples. It keeps nothing between steps but the layers' state."""
 
-import dataclasses
 import os
 
-from firstlight.backends import backend
+from firstlight.backends import dispatch
 from firstlight.backends.backend import Advance, Capacity, Footprint, ProcessGroup, Resizable, Target
 from firstlight.ir.batch import Batch, Result
+from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model
-from firstlight.models.sharding import Shard
 from firstlight.runner import trials
 from firstlight.runner.pictures import PictureEncoder
 
@@ -25,17 +24,21 @@ class Runner:
         advance: Advance,
         process_group: ProcessGroup | None = None,
     ) -> None:
-        self._rotary, self._capacity = model.spec.rotary, capacity
+        program, *tower = model.programs_of(shard, target)
+        self._rotaries = {name: model.rotaries[name] for name in program.inputs}
+        self._capacity = capacity
         if target.cpus:
             os.sched_setaffinity(0, target.cpus)
         if target.device != "cpu":
-            capacity = dataclasses.replace(capacity, blocks=trials.trial_blocks(capacity))
-        self.executable = backend.load(model.program_of(shard), target, kernels, capacity, advance, process_group)
-        tower = model.tower_of(shard)  # after the decoder, whose footprint then counts it
-        self._encoder = PictureEncoder(tower, target, kernels, capacity.context, advance) if tower else None
+            capacity = trials.trial_capacity(capacity)
+        self.executable = dispatch.load(program, target, kernels, capacity, advance, process_group)
+        self._encoder = None
+        if model.tower and tower:  # after the decoder, whose footprint then counts it
+            self._encoder = PictureEncoder(model.tower, tower[0], target, kernels, capacity.context, advance)
 
     def step(self, batch: Batch) -> Result:
-        batch.inputs["rotary"] = self._rotary.table(batch.positions if batch.places is None else batch.places)
+        positions = batch.positions if batch.mrope_positions is None else batch.mrope_positions
+        batch.inputs |= {name: rotary.table(positions) for name, rotary in self._rotaries.items()}
         return self.executable.run(self._encoder.supply(batch) if self._encoder and batch.pictures else batch)
 
     def profile(self, with_pictures: bool) -> Footprint:

@@ -1,26 +1,30 @@
 """Made-up batches that load a model as real ones would, to measure its memory and to compile its kernels."""
 
+import dataclasses
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from firstlight.backends.backend import Capacity, graph_sizes
-from firstlight.ir.batch import Batch
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.ir.batch import NO_SLOT, Batch, StateSlots
+from firstlight.ir.state import blocks_for
 from firstlight.runner.batching import BatchBuilder, Draw
 
 COSTLIEST_DRAW = Draw(temperature=1, top_p=0.9, logprobs=1)
 
 
-def trial_blocks(capacity: Capacity) -> int:
-    return -(-min(capacity.tokens, capacity.context) // BLOCK_TOKENS)
+def trial_capacity(capacity: Capacity) -> Capacity:
+    """With only the state that one trial sequence needs."""
+    blocks = blocks_for(min(capacity.tokens, capacity.context))
+    return dataclasses.replace(capacity, blocks=dict.fromkeys(capacity.blocks, blocks), slots=min(1, capacity.slots))
 
 
-def trial_batch(counts: list[int], cached: int = 0, draws: int | None = None) -> Batch:
-    """The sequences all write to the first blocks. The first `draws` of them, or all, draw a token."""
+def trial_batch(windows: Iterable[int], counts: list[int], cached: int = 0, draws: int | None = None) -> Batch:
+    """The sequences all write to the first blocks and slot. The first `draws` of them, or all, draw a token."""
     builder = BatchBuilder()
     for index, count in enumerate(counts):
-        blocks = array("i", range(-(-(cached + count) // BLOCK_TOKENS)))
-        builder.add([0] * count, cached, blocks, [COSTLIEST_DRAW] * (draws is None or index < draws))
+        tables = dict.fromkeys(windows, array("i", range(blocks_for(cached + count))))
+        own = [COSTLIEST_DRAW] * (draws is None or index < draws)
+        builder.add([0] * count, cached, tables, own, state=StateSlots(NO_SLOT, 0))
     return builder.build()
 
 
@@ -31,11 +35,11 @@ def largest_batch(capacity: Capacity) -> Batch:
         more = len(counts) >= capacity.selected
         counts.append(min(capacity.context, spare + (not more)))
         spare -= counts[-1] - (not more)
-    return trial_batch(counts, draws=capacity.selected)
+    return trial_batch(capacity.blocks, counts, draws=capacity.selected)
 
 
 def warming_batches(capacity: Capacity) -> Iterator[Batch]:
     """A short prefill, and a decode of each size that has a graph, the largest first so that the rest fit its pool."""
-    yield trial_batch([min(3, capacity.tokens, capacity.context)])
+    yield trial_batch(capacity.blocks, [min(3, capacity.tokens, capacity.context)])
     for rows in reversed(graph_sizes(capacity.graph_rows) or [1]):
-        yield trial_batch([1] * rows)
+        yield trial_batch(capacity.blocks, [1] * rows)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from firstlight.ir.batch import StateSlots
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.ir.state import BLOCK_TOKENS
 from firstlight.scheduler.groups import FullGroup, WindowedGroup
 from firstlight.scheduler.resume_points import LEAST_GAIN, ResumePoints, parting_point
 from firstlight.scheduler.sequence import Chunk, Sequence

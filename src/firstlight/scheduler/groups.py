@@ -2,10 +2,10 @@
 
 from array import array
 
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.ir.state import BLOCK_TOKENS, blocks_for
 from firstlight.scheduler.blocks import BlockPool
 from firstlight.scheduler.sequence import Sequence
-from firstlight.scheduler.sizes import blocks_for, least_blocks
+from firstlight.scheduler.sizes import least_blocks
 
 SLID_BLOCKS = 64  # how many blocks may stay findable after they left a window, besides those at resume points
 

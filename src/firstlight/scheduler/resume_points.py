@@ -7,7 +7,7 @@ a window. Keeping those everywhere would cost too much, so they are kept at a pr
 import bisect
 from collections import OrderedDict
 
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.ir.state import BLOCK_TOKENS
 from firstlight.scheduler.sequence import Chunk, Sequence
 
 TEMPLATE_TOKENS = 8  # a chat template may rewrite this many of a prompt's last tokens on the next turn

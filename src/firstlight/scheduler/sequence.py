@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from firstlight.ir.batch import NO_SLOT, StateSlots
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.ir.state import BLOCK_TOKENS
 
 
 @dataclass(eq=False)

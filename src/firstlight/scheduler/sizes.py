@@ -1,10 +1,6 @@
 """How much of each pool one sequence needs."""
 
-from firstlight.ir.ops import BLOCK_TOKENS
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+from firstlight.ir.state import blocks_for
 
 
 def least_blocks(window: int, context: int, step_tokens: int) -> int:

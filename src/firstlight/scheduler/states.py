@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from firstlight.ir.batch import NO_SLOT, StateSlots
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.ir.state import BLOCK_TOKENS
 from firstlight.scheduler.blocks import BlockPool
 from firstlight.scheduler.sequence import Chunk, Sequence
 

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from firstlight.engine.core import Engine
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.ir.state import BLOCK_TOKENS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 LABELS = ["model_name", "engine"]
@@ -72,7 +72,9 @@ class _EngineCollector(Collector):
         family = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings.", labels=names)
         for labels, engine in self._engines:
             limits = engine.scheduler.limits
-            family.add_metric([*labels, *map(str, (BLOCK_TOKENS, limits.blocks, limits.prefix_caching))], 1)
+            family.add_metric(
+                [*labels, *map(str, (BLOCK_TOKENS, max(limits.blocks.values(), default=0), limits.prefix_caching))], 1
+            )
         return family
 
     def _histogram(self, shown: str, name: str) -> Metric:

@@ -24,7 +24,7 @@ async def report_statistics(engines: list[Engine]) -> None:
                 *((total - earlier) / (now - then) for total, earlier in zip(totals, before, strict=True)),
                 sum(len(item.running) for item in schedulers),
                 sum(len(item.waiting) for item in schedulers),
-                100 - 100 * sum(item.pool.free for item in schedulers) / sum(item.pool.size for item in schedulers),
+                100 * sum(item.usage for item in schedulers) / len(schedulers),
                 100
                 * sum(item.prefix_hits for item in schedulers)
                 / max(1, sum(item.prefix_queries for item in schedulers)),

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from firstlight.backends.backend import Capacity, Target
-from firstlight.backends.chains import slots_of
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import Json
 from firstlight.errors import Cause, StartError
 from firstlight.hardware import host
 from firstlight.hardware.gpu_catalogue import Capability
+from firstlight.ir.state import FULL
+from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model, Source
-from firstlight.models.sharding import Shard
 from firstlight.probing import selection
+from firstlight.probing.cases import examples_of
 from firstlight.runner.trials import trial_batch
 from firstlight.startup.devices import BFLOAT16_GPUS
 from firstlight.startup.plan import weight_traits
@@ -38,7 +39,7 @@ MODELS: tuple[tuple[str, tuple[int, ...], Json, int], ...] = (
     ("qwen3", (1024, 3072, 16, 8, 151936), {}, 2),  # Qwen3-0.6B
 )
 SPARSE_MODEL = ("qwen3_moe", (2048, 6144, 32, 4, 151936), EXPERTS, 1)  # Qwen3-30B-A3B
-CAPACITY = Capacity(tokens=4096, selected=1024, blocks=1024)
+CAPACITY = Capacity(tokens=4096, selected=1024, blocks={FULL: 1024})
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def _variants(target: Target, quantization: str | None) -> Iterator["Variant"]:
     from firstlight.backends.triton.compiling import variants
 
     # Decodes and prefills, each with and without splitting the keys.
-    batches = [trial_batch([1]), trial_batch([1] * 1024), trial_batch([4096]), trial_batch([2], cached=4096)]
+    batches = [trial_batch([FULL], *sizes) for sizes in (([1], 0), ([1] * 1024, 0), ([4096], 0), ([2], 4096))]
     method = (
         {"quantization_config": {"quant_method": quantization, "bits": 4, "group_size": 128}} if quantization else {}
     )
@@ -68,10 +69,10 @@ def _variants(target: Target, quantization: str | None) -> Iterator["Variant"]:
         config = Config(
             dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": 2, "model_type": family} | others | method
         )
-        programs = Model(Source(Path("/nonexistent"), config, has_weights=False)).programs_of(Shard(0, ranks))
+        programs = Model(Source(Path("/nonexistent"), config, has_weights=False)).programs_of(Shard(0, ranks), target)
         own = dataclasses.replace(target, **weight_traits(programs))
         for program, steps in zip(programs, (batches, batches[2:3]), strict=False):  # a tower only ever prefills
-            kernels = selection.chosen(selection.judge(slots_of(program, own), own, elsewhere=True), own)
+            kernels = selection.chosen(selection.judge(examples_of([program], own), own, elsewhere=True), own)
             yield from variants(program, own, kernels, CAPACITY, steps)
             own = dataclasses.replace(own, fp8_cache=False)
 

@@ -1,18 +1,22 @@
-"""Fits weights, activations and the KV cache into the memory that there is, and settles the context length."""
+"""Fits weights, activations and the cache into the memory that there is, and settles the context length."""
 
+import dataclasses
 import itertools
 from dataclasses import dataclass
 
 from firstlight.backends.backend import Capacity, Footprint, Target
-from firstlight.backends.cpu.screen import screen_bytes, screened_layer
+from firstlight.backends.cpu.screen import screen_bytes
 from firstlight.config.settings import Settings
 from firstlight.console import size_text
 from firstlight.errors import Cause, StartError
-from firstlight.ir.ops import BLOCK_TOKENS, Experts, Program
+from firstlight.ir.passes.buffers import buffers_of, plan_buffers
+from firstlight.ir.program import Program
+from firstlight.ir.state import BLOCK_TOKENS, FULL
+from firstlight.ir.weights import Projection
+from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model
-from firstlight.models.sharding import Shard
-from firstlight.scheduler.scheduler import blocks_for
 from firstlight.startup.devices import Devices, MemoryBudget
+from firstlight.startup.pools import SLOTS, Demand, Pools, total_bytes, unit_bytes
 
 CPU_STEP_TOKENS = 512  # enough rows to be bound by arithmetic, few enough to keep other streams flowing
 GPU_STEP_TOKENS = 8192
@@ -31,7 +35,7 @@ class Usage:
     budget: MemoryBudget
     weights: int
     working: int  # activations and everything else
-    block: int
+    units: Pools  # the size of a block or a slot
 
     @property
     def left(self) -> int:
@@ -43,41 +47,52 @@ class MemoryPlan:
     context: int
     capacity: Capacity
     fullest: Usage  # of the rank that limits the cache
+    pools: Pools  # their blocks or slots
+    running: Pools  # those that a sequence of the whole context holds
 
     @property
     def cache_bytes(self) -> int:
-        return self.capacity.blocks * self.fullest.block
+        return total_bytes(self.fullest.units, self.pools)
+
+    @property
+    def concurrency(self) -> float:
+        """How many sequences of the whole context fit."""
+        sizes = (self.pools[pool] / count for pool, count in self.running.items() if pool != FULL)
+        return min([*sizes, *([self.cache_tokens / self.context] if FULL in self.pools else [])])
 
     @property
     def cache_tokens(self) -> int:
-        return self.capacity.blocks * BLOCK_TOKENS
+        return self.pools[FULL] * BLOCK_TOKENS if FULL in self.pools else int(self.concurrency * self.context)
 
 
-def _buffer_bytes(program: Program, target: Target, tokens: int, selected: int) -> int:
-    scratch = max((op.scratch_per_row for op in program.ops if isinstance(op, Experts)), default=0)
-    return tokens * scratch + sum(
-        (selected if buffer.selected else tokens) * buffer.width * (4 if buffer.wide else target.float_bytes)
-        for buffer in program.buffers
+def _working_bytes(program: Program, target: Target, step: Capacity) -> int:
+    """Buffers, and the scratch of the kernels."""
+    scratch = program.scratch(step.tokens, step.selected)
+    total = scratch.shared + sum(
+        (step.selected if buffer.selected else step.tokens)
+        * buffer.width
+        * (4 if buffer.float32 else target.float_bytes)
+        for buffer in buffers_of(plan_buffers(program))
     )
+    if target.backend == "cpu":
+        total += target.threads * scratch.per_thread + sum(map(screen_bytes, program.parts(Projection)))
+    return total
 
 
 def _usage(model: Model, shard: Shard, target: Target, budget: MemoryBudget, step: Capacity) -> Usage:
-    program = model.program_of(shard)
-    working = _buffer_bytes(program, target, step.tokens, step.selected)
-    working += HOST_RESERVE if target.device == "cpu" else GPU_RESERVE
-    working += screen_bytes(screened_layer(program)) if target.backend == "cpu" else 0
-    if tower := model.tower_of(shard):
-        largest = tower.capacity(step.context)
-        working += _buffer_bytes(tower.program, target, largest.tokens, largest.selected)
-        working += largest.blocks * target.block_bytes(tower.program)
-    weights = sum(item.weight_bytes(target.float_bytes) for item in model.programs_of(shard))
-    return Usage(budget, weights, working, target.block_bytes(program))
+    decoder, *tower = programs = model.programs_of(shard, target)
+    working = _working_bytes(decoder, target, step) + (HOST_RESERVE if target.device == "cpu" else GPU_RESERVE)
+    if model.tower and tower:
+        largest = model.tower.capacity(step.context)
+        working += _working_bytes(tower[0], target, largest) + total_bytes(unit_bytes(tower[0], target), largest.blocks)
+    weights = sum(program.weight_bytes(target.float_bytes) for program in programs)
+    return Usage(budget, weights, working, unit_bytes(decoder, target))
 
 
 def _measured(usage: Usage, footprint: Footprint) -> Usage:
     size = min(usage.budget.size, footprint.used + footprint.free + CUDA_CONTEXT)
     working = max(0, footprint.used - usage.weights) + GPU_RESERVE
-    return Usage(MemoryBudget(size, usage.budget.source), usage.weights, working, usage.block)
+    return Usage(MemoryBudget(size, usage.budget.source), usage.weights, working, usage.units)
 
 
 def _more_memory(settings: Settings, target: Target) -> str:
@@ -95,31 +110,34 @@ def _out_of_memory(settings: Settings, target: Target, usage: Usage, cache: int,
     return StartError(cause, message, fix, _more_memory(settings, target))
 
 
-def _blocks(settings: Settings, target: Target, usage: Usage, context: int) -> int:
+def _cache_budget(settings: Settings, target: Target, usage: Usage, demand: Demand, context: int) -> int:
     asked = settings.kv_cache_memory_bytes or (settings.cpu_kv_cache_gib << 30 if target.device == "cpu" else 0)
-    if usage.left < usage.block:
+    if usage.left < (least := total_bytes(usage.units, demand.least(usage.units, 1))):
         fix = "choose a smaller or a quantized checkpoint"
         if usage.working > usage.weights:
             fix = "lower --max-num-batched-tokens, --max-num-seqs or any max_pixels, and keep chunked prefill on"
-        raise _out_of_memory(settings, target, usage, usage.block, fix)
+        raise _out_of_memory(settings, target, usage, least, fix)
     if asked > usage.left:
         raise _out_of_memory(
             settings, target, usage, asked, f"pass --kv-cache-memory-bytes {usage.left >> 20}M or less"
         )
     if asked or target.device != "cpu":
-        return (asked or usage.left) // usage.block
-    return min(usage.left, max(blocks_for(context) * usage.block, min(usage.left // 2, LARGE_CACHE))) // usage.block
+        return asked or usage.left
+    return min(usage.left, max(demand.comfortable_bytes(usage.units, context), min(usage.left // 2, LARGE_CACHE)))
 
 
-def _cache_too_small(settings: Settings, target: Target, plan: MemoryPlan, context: int) -> StartError:
-    needed, usage = blocks_for(context) * plan.fullest.block, plan.fullest
+def _cache_too_small(
+    settings: Settings, target: Target, usage: Usage, demand: Demand, budget: int, longest: int
+) -> StartError:
+    context = settings.max_model_len or BLOCK_TOKENS
+    needed = total_bytes(usage.units, demand.least(usage.units, context))
     sized = settings.kv_cache_memory_bytes or settings.cpu_kv_cache_gib
     limit = "was given" if sized else f"has, beside {size_text(usage.weights)} of weights {usage.budget.source},"
     message = (
         f"A context of {context:,} tokens needs a KV cache of {size_text(needed)}, but the cache {limit} "
-        f"{size_text(plan.cache_bytes)}: enough for {plan.cache_tokens:,} tokens."
+        f"{size_text(budget)}: enough for {longest:,} tokens."
     )
-    shorter = [f"pass --max-model-len {plan.cache_tokens}, or drop the flag"] if plan.cache_tokens else []
+    shorter = [f"pass --max-model-len {longest}, or drop the flag"] if longest else []
     larger = f"{'or ' * len(shorter)}pass --kv-cache-memory-bytes {-(-needed >> 20)}M"
     return StartError(Cause.KV_CACHE_TOO_SMALL, message, *shorter, larger if sized else _more_memory(settings, target))
 
@@ -131,23 +149,31 @@ def fit_memory(
     devices: Devices,
     measured: list[Footprint] | None = None,
 ) -> MemoryPlan:
-    """All ranks get the number of blocks that the fullest one can hold."""
-    target, context = devices.target, settings.max_model_len or model.spec.rotary.max_positions
+    """All ranks get pools of the sizes that every one can hold."""
+    target, context = devices.target, settings.max_model_len or model.network.positions
     tokens = settings.max_num_batched_tokens or (CPU_STEP_TOKENS if target.device == "cpu" else GPU_STEP_TOKENS)
     tokens = tokens if settings.enable_chunked_prefill else max(tokens, context)
     drafts = settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0
     selected = min(tokens, settings.max_num_seqs * (1 + drafts) + SCORING_ROWS)
-    step = Capacity(tokens, selected, 0, context)
-    usages = [
-        _usage(model, shard, target, budget, step) for shard, budget in zip(itertools.cycle(shards), devices.budgets)
-    ]
+    step, demand = Capacity(tokens, selected, {}, context=context), Demand(tokens, settings.max_num_seqs, drafts > 0)
+    usages = [_usage(model, *rank, step) for rank in zip(itertools.cycle(shards), devices.targets, devices.budgets)]
     usages = list(map(_measured, usages, measured)) if measured else usages
-    blocks, _, rank = min(
-        (_blocks(settings, target, item, context), item.left, rank) for rank, item in enumerate(usages)
+    budgets = [_cache_budget(settings, target, usage, demand, context) for usage in usages]
+    context, _, rank = min(
+        (demand.longest_context(usage.units, budget, context, bool(settings.max_model_len)), usage.left, rank)
+        for rank, (usage, budget) in enumerate(zip(usages, budgets, strict=True))
     )
-    context, replays = min(context, blocks * BLOCK_TOKENS), target.device != "cpu" and not settings.enforce_eager
-    graph_rows = min(settings.max_num_seqs, selected, MOST_GRAPH_ROWS) * replays
-    plan = MemoryPlan(context, Capacity(tokens, selected, blocks, context, graph_rows), usages[rank])
-    if blocks == 0 or plan.context < (settings.max_model_len or 0):
-        raise _cache_too_small(settings, target, plan, settings.max_model_len or BLOCK_TOKENS)
-    return plan
+    if context < (settings.max_model_len or 1):
+        raise _cache_too_small(settings, target, usages[rank], demand, budgets[rank], context)
+    each = [demand.sizes(usage.units, budget, context) for usage, budget in zip(usages, budgets, strict=True)]
+    pools = {pool: min(own[pool] for own in each if pool in own) for pool in sorted(set[int]().union(*each))}
+    rank = min(range(len(usages)), key=lambda at: (budgets[at] - total_bytes(usages[at].units, pools), usages[at].left))
+    replays = target.device != "cpu" and not settings.enforce_eager
+    capacity = dataclasses.replace(
+        step,
+        blocks={window: count for window, count in pools.items() if window != SLOTS},
+        slots=pools.get(SLOTS, 0),
+        context=context,
+        graph_rows=min(settings.max_num_seqs, selected, MOST_GRAPH_ROWS) * replays,
+    )
+    return MemoryPlan(context, capacity, usages[rank], pools, demand.running(pools, context))

@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 from firstlight.backends.backend import Footprint
-from firstlight.backends.chains import slots_of
 from firstlight.config.settings import Settings
-from firstlight.console import listing
-from firstlight.ir.ops import Program
-from firstlight.ir.weights import Encoding, Matrix
+from firstlight.ir.program import Program
+from firstlight.ir.state import KvCache
+from firstlight.ir.weights import Encoding
+from firstlight.models.families import read_network
+from firstlight.models.layers.sharding import Shard, all_shards
 from firstlight.models.model import Model, Source
-from firstlight.models.sharding import Shard, all_shards
-from firstlight.models.spec import read_spec
 from firstlight.probing import selection
+from firstlight.probing.cases import Examples, examples_of
 from firstlight.scheduler.scheduler import Limits
 from firstlight.startup.context import check_context
 from firstlight.startup.devices import Devices, choose_devices, preferred_attention, rank_count
@@ -40,12 +40,13 @@ class StartPlan:
         return selection.chosen(self.verdicts, self.devices.target)
 
     @property
-    def slots(self) -> list[str]:
-        programs = self.model.programs_of(Shard())
-        return list(dict.fromkeys(slot for program in programs for slot in slots_of(program, self.devices.target)))
+    def programs(self) -> list[Program]:
+        """Of one replica's ranks. The first is the first rank's decoder."""
+        return [program for shard in self.shards for program in self.model.programs_of(shard, self.devices.target)]
 
-    def weight_bytes(self, shard: Shard) -> int:
-        return sum(item.weight_bytes(self.devices.target.float_bytes) for item in self.model.programs_of(shard))
+    @property
+    def examples(self) -> Examples:
+        return examples_of(self.programs, self.devices.target)
 
     @property
     def limits(self) -> Limits:
@@ -55,13 +56,14 @@ class StartPlan:
             settings.max_num_seqs,
             capacity.selected,
             capacity.blocks,
+            capacity.slots,
             settings.enable_prefix_caching,
             settings.enable_chunked_prefill,
         )
 
 
 def _notices(settings: Settings, model: Model, devices: Devices, memory: MemoryPlan) -> list[str]:
-    target, positions = devices.target, model.spec.rotary.max_positions
+    target, positions = devices.target, model.network.positions
     notices = [
         f"The checkpoint's {name} weights are converted to {target.dtype}."
         for name in model.float_types - {target.dtype}
@@ -83,10 +85,8 @@ def _notices(settings: Settings, model: Model, devices: Devices, memory: MemoryP
         )
     if devices.crowded:
         notices.append("There are more ranks than cores, so they share cores, which is slow.")
-    if model.widened:
-        notices.append(
-            f"Kept as floats, because a layer fused with them is stored otherwise: {listing(model.widened, 2)}."
-        )
+    if model.network.is_multimodal and not model.network.vision:
+        notices.append(f"{model.network.architecture} is served as text only: a request with a picture gets a 400.")
     if not settings.max_model_len and memory.context < positions:
         notices.append(f"The context is {memory.context:,} tokens, the longest that fits; the model has {positions:,}.")
     return notices
@@ -94,38 +94,46 @@ def _notices(settings: Settings, model: Model, devices: Devices, memory: MemoryP
 
 def weight_traits(programs: list[Program]) -> dict[str, Any]:
     """The fields of a Target that describe the model."""
-    matrices = [item for program in programs for item in program.parts(Matrix) if item.encoding is Encoding.FP8]
+    matrices = [item for program in programs for item in program.matrices if item.encoding is Encoding.FP8]
     return {
         "grouped_scales": any(matrix.groups > 1 for matrix in matrices),
-        "odd_heads": any(item.dim not in (64, 128, 256) for item in programs[0].cache_layers.values()),
+        "odd_heads": any(item.dim not in (64, 128, 256) for item in programs[0].parts(KvCache)),
         "ragged": any(matrix.outputs % 16 or matrix.inputs % 16 for matrix in matrices),
     }
 
 
-def check_flags(settings: Settings, source: Source) -> tuple[list[Shard], list[str]]:
-    """Check them against the config, before any other file. Returns one replica's shards, and notices."""
-    spec = read_spec(source.config)
-    notices = check_context(settings, source.config.text, spec)
-    return all_shards(spec, settings.tensor_parallel_size, settings.pipeline_parallel_size), notices
+def check_flags(settings: Settings, source: Source) -> list[str]:
+    """Check them against the config, before any other file. Returns notices."""
+    return check_context(settings, read_network(source.config))
 
 
 def draft_plan(
-    settings: Settings, source: Source, gpus: list[FoundGpu] | None = None, devices: Devices | None = None
+    settings: Settings,
+    source: Source,
+    notices: list[str],
+    gpus: list[FoundGpu] | None = None,
+    devices: Devices | None = None,
 ) -> StartPlan:
-    """All but the kernels. The devices are this machine's, unless `gpus` describes others or they are known already."""
-    shards, notices = check_flags(settings, source)
+    """All but the kernels. `notices` are those of `check_flags`.
+
+    The devices are this machine's, unless `gpus` describes others or they are known already.
+    """
     model = Model(source)
-    programs = [program for shard in shards for program in model.programs_of(shard)]
+    shards = all_shards(
+        model.splits, model.network.layers, settings.tensor_parallel_size, settings.pipeline_parallel_size
+    )
     devices = devices or choose_devices(settings, rank_count(settings), model.float_types, gpus)
+    programs = [program for shard in shards for program in model.programs_of(shard, devices.target)]
     devices = devices.with_fields(**weight_traits(programs))
     memory = fit_memory(settings, model, shards, devices)
-    notices += _notices(settings, model, devices, memory)
+    notices = notices + _notices(settings, model, devices, memory)
     return StartPlan(settings, source, model, devices, shards, memory, notices, [])
 
 
 def _judge_here(plan: StartPlan, ruled_out: list[selection.Verdict]) -> list[list[selection.Verdict]]:
     kinds = {target.kind: target for target in reversed(plan.devices.targets)}
-    return [selection.judge(plan.slots, item, ruled_out, elsewhere=plan.devices.elsewhere) for item in kinds.values()]
+    examples = plan.examples
+    return [selection.judge(examples, item, ruled_out, elsewhere=plan.devices.elsewhere) for item in kinds.values()]
 
 
 def select_kernels(plan: StartPlan, judge: selection.JudgeEverywhere | None = None) -> StartPlan:

@@ -53,7 +53,7 @@ def judge_on_nodes(
     """One rank probes for each kind of device on each node."""
     targets = plan.devices.targets
     judges = {(handle.node, targets[rank].kind): rank for rank, handle in enumerate(pool.handles)}
-    probes = {rank: (selection.judge, plan.slots, targets[rank], ruled_out) for rank in judges.values()}
+    probes = {rank: (selection.judge, plan.examples, targets[rank], ruled_out) for rank in judges.values()}
     return pool.results(pool.call("evaluate", probes))
 
 
@@ -68,7 +68,7 @@ def start_processes(settings: Settings) -> RankPool | None:
 
 def load_replicas(plan: StartPlan, pool: RankPool | None) -> list[Workers]:
     targets, shards, capacity = plan.devices.targets, plan.shards, plan.memory.capacity
-    size = plan.settings.data_parallel_size * sum(map(plan.weight_bytes, shards))
+    size = plan.settings.data_parallel_size * sum(item.weight_bytes(targets[0].float_bytes) for item in plan.programs)
     if pool is None:
         with progress("Loading weights", size, "B", delay=1) as advance:
             return [LocalWorker(Runner(plan.model, shards[0], targets[0], plan.kernels, capacity, advance))]

@@ -5,7 +5,9 @@ from collections import defaultdict
 from typing import Any
 
 from firstlight.console import size_text, table
+from firstlight.ir.state import FULL
 from firstlight.startup.plan import StartPlan
+from firstlight.startup.pools import SLOTS
 from firstlight.version import __version__
 
 
@@ -27,25 +29,54 @@ def _kernel_rows(plan: StartPlan) -> list[tuple[str, str]]:
     return rows
 
 
+def _state(plan: StartPlan) -> list[dict[str, Any]]:
+    """Each pool of the fullest device."""
+    memory = plan.memory
+    return [
+        {
+            "kind": {SLOTS: "recurrent", FULL: "full_attention"}.get(pool, "sliding_attention"),
+            "window": pool if pool > 0 else None,
+            "bytes_per_device": memory.pools[pool] * size,
+            "bytes_per_sequence": memory.running[pool] * size,  # at the whole context
+        }
+        for pool, size in memory.fullest.units.items()
+    ]
+
+
+def _state_rows(plan: StartPlan) -> list[tuple[str, str]]:
+    """Nothing for a model whose only state is full attention's."""
+    rows = []
+    for pool in _state(plan) if set(plan.memory.pools) != {FULL} else ():
+        total, each = size_text(pool["bytes_per_device"]), size_text(pool["bytes_per_sequence"])
+        if pool["kind"] == "full_attention":
+            rows.append(("cache", f"full attention: {total}; a sequence grows to {each}"))
+        elif pool["window"]:
+            rows.append(("cache", f"window of {pool['window']:,} tokens: {total}; a sequence stops growing at {each}"))
+        else:
+            rows.append(("cache", f"recurrent state: {total}; a sequence takes {each} at any length"))
+    return rows
+
+
 def plan_table(plan: StartPlan, address: str | None = None) -> str:
     model, memory, usage = plan.model, plan.memory, plan.memory.fullest
-    kinds = filter(None, [model.spec.architecture, model.format_title, plan.devices.target.dtype])
+    kinds = filter(None, [model.network.architecture, model.format_title, plan.devices.target.dtype])
     sizes = (
         f"weights {size_text(usage.weights)}, KV cache {size_text(memory.cache_bytes)} ({memory.cache_tokens:,} tokens)"
     )
     longest = (
         ""
         if plan.settings.max_model_len
-        else ", the longest that " + ("fits" if memory.context < model.spec.rotary.max_positions else "the model has")
+        else ", the longest that " + ("fits" if memory.context < model.network.positions else "the model has")
     )
     rows = [
         ("model", f"{plan.settings.model} ({', '.join(kinds)})"),
         ("device", plan.devices.title + ("; kernels are expected there, not probed" if plan.devices.elsewhere else "")),
         *_kernel_rows(plan),
         ("memory", f"{sizes}, of {size_text(usage.budget.size)} {usage.budget.source}"),
+        *_state_rows(plan),
         (
             "context",
-            f"{memory.context:,} tokens{longest}; room for {memory.cache_tokens / memory.context:,.1f} at once",
+            f"{memory.context:,} tokens{longest}; room for {memory.concurrency:,.1f} at once",
         ),
         *([("address", address)] if address else []),
     ]
@@ -57,7 +88,7 @@ def plan_json(plan: StartPlan) -> dict[str, Any]:
     memory, usage, target = plan.memory, plan.memory.fullest, plan.devices.target
     return {
         "model": plan.settings.model,
-        "architecture": plan.model.spec.architecture,
+        "architecture": plan.model.network.architecture,
         "quantization": plan.model.format_title,
         "dtype": target.dtype,
         "device": target.device,
@@ -74,7 +105,8 @@ def plan_json(plan: StartPlan) -> dict[str, Any]:
         "working_bytes_per_device": usage.working,
         "kv_cache_bytes_per_device": memory.cache_bytes,
         "kv_cache_tokens": memory.cache_tokens,
+        "state": _state(plan),
         "max_model_len": memory.context,
-        "max_concurrency": round(memory.cache_tokens / memory.context, 2),
+        "max_concurrency": round(memory.concurrency, 2),
         "notices": plan.notices,
     }

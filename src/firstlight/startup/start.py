@@ -38,16 +38,16 @@ def _size_cache(plan: StartPlan, replicas: list[Workers]) -> StartPlan:
 def start(settings: Settings, address: str | None = None) -> Started:
     start_logging(settings.log_level)
     finder, pool, devices = Finder(settings), None, None
-    check_flags(settings, finder.declared)
+    notices = check_flags(settings, finder.declared)
     ranks.check_extras(settings)
     with contextlib.ExitStack() as on_failure:
         if settings.distributed_executor_backend == "ray":
             pool, devices = ranks.join_cluster(settings, Model(finder.declared).float_types)
             on_failure.callback(pool.close)
         if not finder.is_local:  # refuse what cannot work before a long download
-            devices = draft_plan(settings, finder.declared, devices=devices).devices
-        plan = draft_plan(settings, finder.with_weights(), devices=devices)
-        text = load_text_kit(settings, plan.source, finder.tokenizer_folder(), plan.model.spec.vocabulary)
+            devices = draft_plan(settings, finder.declared, notices, devices=devices).devices
+        plan = draft_plan(settings, finder.with_weights(), notices, devices=devices)
+        text = load_text_kit(settings, plan.source, finder.tokenizer_folder(), plan.model.network.vocabulary)
         plan = select_kernels(plan, partial(ranks.judge_on_nodes, plan, pool) if pool else None)
         log.info("%s", plan_table(plan, address))
         for notice in plan.notices:

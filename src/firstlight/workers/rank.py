@@ -8,8 +8,8 @@ from typing import Any
 from firstlight.backends.backend import Capacity, Footprint, ProcessGroup, Rendezvous, Target
 from firstlight.errors import FirstlightError, LinkError, explain_unforeseen
 from firstlight.ir.batch import Batch, Samples
+from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model, Source
-from firstlight.models.sharding import Shard
 from firstlight.runner.runner import Runner
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from firstlight.backends.backend import Capacity, Footprint, Target
 from firstlight.hardware.network import LOOPBACK
 from firstlight.ir.batch import Batch, Samples
-from firstlight.models.sharding import Shard
+from firstlight.models.layers.sharding import Shard
 from firstlight.workers.pool import Calls, RankPool
 
 LINK_SECONDS = 60

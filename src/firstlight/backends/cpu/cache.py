@@ -1,30 +1,54 @@
-"""The layout of the native KV cache. A block holds every layer, so memory is touched a block at a time."""
+"""The layout of the native KV cache and recurrent state.
+
+A block holds every layer that has its window, and a slot every layer's state, so memory is touched only as it is used.
+"""
+
+import math
+from typing import Any
 
 import numpy as np
 
-from firstlight.backends.cpu import abi
+from firstlight.backends.cpu import layouts
 from firstlight.backends.cpu.memory import Arena, round_up
-from firstlight.ir.ops import BLOCK_TOKENS, Heads, Program
+from firstlight.ir.program import Program
+from firstlight.ir.state import BLOCK_TOKENS, KvCache, RecurrentState
 
 
-def _head_bytes(heads: Heads) -> int:
-    return 2 * BLOCK_TOKENS * round_up(heads.dim, abi.STRIP) * 2
+def _head_bytes(cache: KvCache) -> int:
+    return 2 * BLOCK_TOKENS * round_up(cache.dim, layouts.STRIP) * 2
 
 
-def block_bytes(program: Program) -> int:
+def _state_floats(state: RecurrentState) -> int:
+    return math.prod(state.shape[:-1]) * round_up(state.shape[-1], layouts.STRIP)
+
+
+def block_bytes(caches: list[KvCache]) -> int:
     """An odd number of heads: with an even stride, one head's blocks crowd into the same sets of the L2 cache."""
-    layers = list(program.cache_layers.values())
-    if not layers:
-        return 0
-    spare = sum(heads.keys for heads in layers) % 2 == 0
-    return sum(heads.keys * _head_bytes(heads) for heads in layers) + spare * _head_bytes(layers[0])
+    spare = sum(cache.heads for cache in caches) % 2 == 0
+    return sum(cache.heads * _head_bytes(cache) for cache in caches) + spare * _head_bytes(caches[0])
 
 
-def allocate_cache(program: Program, blocks: int, arena: Arena) -> dict[int, abi.Cache]:
-    stride = block_bytes(program)
-    address = arena.zeros((blocks, stride), np.uint8).ctypes.data
-    layers = {}
-    for layer, heads in program.cache_layers.items():
-        layers[layer] = abi.Cache(address, stride, heads.queries, heads.keys, heads.dim)
-        address += heads.keys * _head_bytes(heads)
-    return layers
+def slot_bytes(states: list[RecurrentState]) -> int:
+    return 4 * sum(map(_state_floats, states))
+
+
+def allocate_caches(program: Program, blocks: dict[int, int], arena: Arena) -> dict[KvCache, Any]:
+    placed = {}
+    for table, window in enumerate(program.windows):
+        caches = program.caches(window)
+        stride = block_bytes(caches)
+        address = arena.zeros((blocks[window], stride), np.uint8).ctypes.data
+        for cache in caches:
+            placed[cache] = layouts.FlCache(address, stride, cache.heads, cache.dim, window, table)
+            address += cache.heads * _head_bytes(cache)
+    return placed
+
+
+def allocate_states(program: Program, slots: int, arena: Arena) -> dict[RecurrentState, Any]:
+    states, placed = program.parts(RecurrentState), {}
+    stride = slot_bytes(states) // 4
+    address = arena.zeros((slots, stride), np.float32).ctypes.data
+    for state in states:
+        placed[state] = layouts.FlState(address, stride)
+        address += 4 * _state_floats(state)
+    return placed

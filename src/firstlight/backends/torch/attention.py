@@ -1,23 +1,63 @@
-"""Paged attention through PyTorch's own: gather each sequence's cache, and batch sequences of one run length."""
+"""Rotary positions, the cache and attention, in ordinary PyTorch calls.
+
+Attention gathers each sequence's cache, and runs sequences with one count of new tokens together.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from firstlight.backends.torch.state import Eager, Launch, State, Step
+from firstlight.backends.torch.elementwise import from_function, rms_norm
+from firstlight.backends.torch.runtime import Eager, Launch, Runtime, Step, to_fp8_bytes
 from firstlight.ir import ops
 from firstlight.ir.batch import Batch
+from firstlight.ir.state import BLOCK_TOKENS, KvCache
 
 GATHERED_TOKENS = 1 << 15  # bounds the padded copy of the cache
 SCORES_AT_ONCE = 1 << 26
 
 
-def _groups(batch: Batch) -> Iterator[tuple[list[int], int, int]]:
-    """Sequences to run together, with their run length and their longest context."""
+def _rotated(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    first, second, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).flatten(1)
+
+
+def _write(runtime: Runtime, step: Step, cache: KvCache, keys: Tensor, values: Tensor) -> None:
+    pairs = torch.stack([keys, values]).unflatten(2, (cache.heads, cache.dim))
+    stored = to_fp8_bytes(pairs) if runtime.target.fp8_cache else pairs.to(runtime.dtype)
+    runtime.caches[cache][:, step.places[cache.window]] = stored
+
+
+def rotate(op: ops.Rotate, runtime: Runtime) -> Launch:
+    return from_function(op, runtime, lambda x, angles: _rotated(x.unflatten(1, (-1, op.dim)), angles))
+
+
+def write_cache(op: ops.WriteCache, runtime: Runtime) -> Launch:
+    return lambda step: _write(runtime, step, op.cache, runtime.rows(op.keys, step), runtime.rows(op.values, step))
+
+
+def rope(op: ops.Rope, runtime: Runtime) -> Launch:
+    query_norm, key_norm = runtime.vector(op.query_norm), runtime.vector(op.key_norm)
+
+    def launch(step: Step) -> None:
+        def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
+            heads = x.unflatten(1, (-1, op.cache.dim))
+            return _rotated(heads if weight is None else rms_norm(heads, weight, op.eps), runtime.rows(op.angles, step))
+
+        runtime.rows(op.out, step).copy_(prepared(runtime.rows(op.queries, step), query_norm))
+        _write(runtime, step, op.cache, prepared(runtime.rows(op.keys, step), key_norm), runtime.rows(op.values, step))
+
+    return launch
+
+
+def _groups(batch: Batch, window: int) -> Iterator[tuple[list[int], int, int]]:
+    """Sequences to run together, with their count of new tokens and the most keys that any of them sees."""
     counts = np.diff(batch.starts)
-    lengths = batch.computed + counts
+    lengths = counts + (np.minimum(batch.computed, window - 1) if window else batch.computed)
     for count in np.unique(counts).tolist():
         waiting = sorted(np.flatnonzero(counts == count).tolist(), key=lambda sequence: -lengths[sequence])
         while waiting:
@@ -27,30 +67,39 @@ def _groups(batch: Batch) -> Iterator[tuple[list[int], int, int]]:
             waiting = waiting[size:]
 
 
-def attention(op: ops.Attention, state: State) -> Launch:
-    heads, group = op.heads, op.heads.queries // op.heads.keys
+def _mixed(op: ops.Attention, queries: Tensor, pairs: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
+    """A sink is one more key and value, all zeros, whose score comes from the mask."""
+    if sinks is not None:
+        hidden = torch.where(visible, 0, -torch.inf).expand(*queries.shape[:3], -1)
+        extra = sinks.view(1, op.cache.heads, -1, 1).repeat(len(queries), 1, queries.shape[2] // op.group, 1)
+        pairs, visible = functional.pad(pairs, (0, 0, 0, 1)), torch.cat([hidden, extra], dim=-1).to(queries.dtype)
+    return functional.scaled_dot_product_attention(queries, pairs[0], pairs[1], visible, scale=op.scale)
+
+
+def attention(op: ops.Attention, runtime: Runtime) -> Launch:
+    cache, group, sinks = op.cache, op.group, runtime.vector(op.sinks)
 
     def launch(step: Step) -> None:
-        queries, out = state.rows(op.queries, step), state.rows(op.out, step)
-        for members, count, longest in _groups(step.batch):
-            sequences = state.upload(np.array(members))
-            computed, key_positions = step.computed[sequences, None], torch.arange(longest, device=state.device)
-            # Padding repeats a written slot: an unwritten one could hold a NaN, which a mask does not hide.
+        queries, out = runtime.rows(op.queries, step), runtime.rows(op.out, step)
+        for members, count, longest in _groups(step.batch, cache.window):
+            sequences = runtime.upload(np.array(members))
+            computed, key_positions = step.computed[sequences, None], torch.arange(longest, device=runtime.device)[None]
+            if cache.window:
+                key_positions = key_positions + (computed + 1 - cache.window).clamp(min=0)
+            # Padding repeats a written place: an unwritten one could hold a NaN, which a mask does not hide.
             written = torch.minimum(key_positions, computed + count - 1)
-            blocks = step.tables[step.table_starts[sequences, None] + written // ops.BLOCK_TOKENS]
-            slots = blocks * ops.BLOCK_TOKENS + written % ops.BLOCK_TOKENS
-            cached = state.cache[op.layer][:, slots]
-            cached = cached.view(torch.float8_e4m3fn) if state.target.fp8_cache else cached
-            keys, values = cached.to(state.dtype).transpose(2, 3)
-            at_once = max(1, SCORES_AT_ONCE // (len(members) * heads.queries * longest))
-            for offsets in torch.arange(count, device=state.device).split(at_once):
+            blocks = step.tables[cache.window][step.table_starts[sequences, None] + written // BLOCK_TOKENS]
+            pairs = runtime.caches[cache][:, blocks * BLOCK_TOKENS + written % BLOCK_TOKENS]
+            pairs = (pairs.view(torch.float8_e4m3fn) if runtime.target.fp8_cache else pairs).to(runtime.dtype)
+            at_once = max(1, SCORES_AT_ONCE // (len(members) * cache.heads * group * longest))
+            for offsets in torch.arange(count, device=runtime.device).split(at_once):
                 rows = step.starts[sequences, None] + offsets
                 last = computed + (offsets if op.causal else torch.full_like(offsets, count - 1))
-                distance = last.repeat_interleave(group, 1)[:, None, :, None] - key_positions
-                visible = (distance >= 0) & (distance < (op.window or longest))
+                distance = last.repeat_interleave(group, 1)[:, None, :, None] - key_positions[:, None, None]
+                visible = (distance >= 0) & (distance < (cache.window or longest))
                 # The heads that share a key head become extra query rows, so the keys need no repeating.
-                stacked = queries[rows].unflatten(2, (heads.keys, group, heads.dim)).transpose(1, 2).flatten(2, 3)
-                mixed = functional.scaled_dot_product_attention(stacked, keys, values, visible)
+                stacked = queries[rows].unflatten(2, (cache.heads, group, cache.dim)).transpose(1, 2).flatten(2, 3)
+                mixed = _mixed(op, stacked, pairs.transpose(2, 3), visible, sinks)
                 out[rows] = mixed.unflatten(2, (-1, group)).transpose(1, 2).flatten(2)
 
     return Eager(launch)

@@ -2,20 +2,20 @@
 
 import torch
 
-from firstlight.backends.torch import plain
-from firstlight.backends.torch.state import Kernel, Launch, State, Step
+from firstlight.backends.torch import products
+from firstlight.backends.torch.runtime import Kernel, Launch, Runtime, Step
 from firstlight.ir import ops
 
 
-def linear(op: ops.Linear, state: State) -> Launch:
-    writes_float32 = state.device.type == "cuda" and "dtype_out" in torch.ops.aten.mm.overloads()  # from PyTorch 2.8
-    if op.activation or op.biases or op.accumulate or state.dtype == torch.float32 or not writes_float32:
-        return plain.linear(op, state)
-    weights = state.matrix(op.matrices).values.t()
+def linear(op: ops.Linear, runtime: Runtime) -> Launch:
+    writes_float32 = runtime.device.type == "cuda" and "dtype_out" in torch.ops.aten.mm.overloads()  # from PyTorch 2.8
+    if op.activation or op.projection.biases or op.residual or runtime.dtype == torch.float32 or not writes_float32:
+        return products.linear(op, runtime)
+    weights = runtime.matrix(op.projection.matrices).values.t()
 
     def launch(step: Step) -> None:
         if step.rows(op.x):
-            torch.mm(state.rows(op.x, step), weights, torch.float32, out=state.rows(op.out, step))
+            torch.mm(runtime.rows(op.x, step), weights, torch.float32, out=runtime.rows(op.out, step))
 
     return launch
 

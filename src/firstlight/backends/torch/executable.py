@@ -6,30 +6,32 @@ import torch
 
 from firstlight.backends.backend import Advance, Capacity, Footprint, ProcessGroup, Target
 from firstlight.backends.torch.graphs import Graphs
-from firstlight.backends.torch.state import Eager, Launch, State, Step, step_indices
+from firstlight.backends.torch.runtime import Eager, Launch, Runtime, Step
 from firstlight.hardware import host
 from firstlight.ir.batch import Batch, Result, Samples
-from firstlight.ir.ops import Collective, Inject, Op, Program
+from firstlight.ir.ops import Collective, Inject, Op, Slice
+from firstlight.ir.program import Program
 
 
-def _exchange(op: Collective, state: State, process_group: ProcessGroup | None, step: Step) -> None:
+def _exchange(op: Collective, runtime: Runtime, process_group: ProcessGroup | None, step: Step) -> None:
     if process_group is None:
         raise ValueError("a sharded program needs a process group")
-    process_group.exchange(op, lambda buffer: state.rows(buffer, step))
+    process_group.exchange(op, lambda value: runtime.rows(value, step))
 
 
-def _inject(op: Inject, state: State, step: Step) -> None:
+def _inject(op: Inject, runtime: Runtime, step: Step) -> None:
     """No step with such an input is replayed."""
-    if (values := step.batch.input_for(op.source, op.out.selected)) is not None:
-        state.rows(op.out, step).add_(state.upload(values))
+    out = runtime.rows(op.out, step).copy_(runtime.rows(op.x, step))
+    if (added := step.batch.input_for(op.source, op.out.selected)) is not None:
+        out.add_(runtime.upload(added))
 
 
-def _launch(op: Op, state: State, process_group: ProcessGroup | None) -> Launch:
+def _launch(op: Op, runtime: Runtime, process_group: ProcessGroup | None) -> Launch:
     if isinstance(op, Collective):
-        return Eager(partial(_exchange, op, state, process_group))
+        return Eager(partial(_exchange, op, runtime, process_group))
     if isinstance(op, Inject):
-        return partial(_inject, op, state)
-    launch: Launch = state.kernel(op.slot, op.name)(op, state)
+        return partial(_inject, op, runtime)
+    launch: Launch = runtime.kernel(op.slot, op.name)(op, runtime)
     return launch
 
 
@@ -50,8 +52,8 @@ class TorchExecutable:
         self._device = torch.device(target.device)
         self._select_device()
         self._free_at_first = self._free_memory() if target.capability else 0
-        self.state = State(program, target, kernels, capacity, advance)
-        self._launches = [_launch(op, self.state, process_group) for op in program.ops]
+        self.runtime = Runtime(program, target, kernels, capacity, advance)
+        self._launches = [_launch(op, self.runtime, process_group) for op in program.ops if not isinstance(op, Slice)]
         self._graphs: Graphs | None = None
         self.resize_cache(capacity)
 
@@ -68,32 +70,34 @@ class TorchExecutable:
 
     def footprint(self) -> Footprint:
         """PyTorch keeps the memory that a step has used, so what is free now is what the largest step leaves."""
-        free = self._free_memory() + sum(layer.nbytes for layer in self.state.cache.values())
+        state = *self.runtime.caches.values(), *self.runtime.states.values()
+        free = self._free_memory() + sum(layer.nbytes for layer in state)
         return Footprint(self._free_at_first - free, free)
 
     @torch.inference_mode()
     def resize_cache(self, capacity: Capacity) -> None:
         self._graphs = None
-        self.state.cache.clear()
+        self.runtime.caches.clear()
+        self.runtime.states.clear()
         torch.cuda.empty_cache()
-        self.state.allocate_cache(capacity.blocks + 1)
-        self._graphs = Graphs(self.state, self._launches, capacity) if capacity.graph_rows else None
+        self.runtime.allocate_state(capacity)
+        self._graphs = Graphs(self.runtime, self._launches, capacity) if capacity.graph_rows else None
 
     def run(self, batch: Batch) -> Result:
         self._select_device()
         graphs = self._graphs if self._graphs and self._graphs.covers(batch) else None
         with torch.inference_mode():
             step = graphs.step(batch) if graphs else self._step(batch)
-            for name, buffer in self._program.inputs.items():
-                self.state.rows(buffer, step).copy_(self.state.staged(step.batch.inputs[name]), non_blocking=True)
+            for name, value in self._program.inputs.items():
+                self.runtime.rows(value, step).copy_(self.runtime.staged(step.batch.inputs[name]), non_blocking=True)
             if graphs:
                 graphs.play(step)
             else:
                 for launch in self._launches:
                     launch(step)
             outputs = {
-                name: self.state.rows(buffer, step)[: len(batch.tokens)].to("cpu", torch.float32, copy=True).numpy()
-                for name, buffer in self._program.outputs.items()
+                name: self.runtime.rows(value, step)[: len(batch.tokens)].to("cpu", torch.float32, copy=True).numpy()
+                for name, value in self._program.outputs.items()
             }
         return Result(step.samples or Samples.empty(0, 0), outputs)
 
@@ -106,5 +110,4 @@ class TorchExecutable:
                 launch(step)
 
     def _step(self, batch: Batch) -> Step:
-        tokens, slots, selected, starts, computed, table_starts, tables = map(self.state.upload, step_indices(batch))
-        return Step(batch, tokens, slots, selected, starts, computed, table_starts, tables)
+        return Step.of(batch, self._program.windows, lambda arrays: list(map(self.runtime.upload, arrays)))

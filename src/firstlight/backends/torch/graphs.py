@@ -8,23 +8,26 @@ import numpy as np
 import torch
 
 from firstlight.backends.backend import Capacity, graph_sizes
-from firstlight.backends.torch.state import Eager, Launch, State, Step, step_indices
-from firstlight.ir.batch import Batch
-from firstlight.ir.ops import BLOCK_TOKENS
+from firstlight.backends.torch.runtime import Eager, Launch, Runtime, Step
+from firstlight.ir.batch import NO_SLOT, Batch
+from firstlight.ir.floats import Array
+from firstlight.ir.state import blocks_for
 
-INDEX_ARRAYS = 7
+INDEX_ARRAYS = 5  # of a Step, beside those that it has for each window
 
 
 class Graphs:
-    """Padding rows are sequences of one token, which they write to a spare block after the last."""
+    """Padding rows are sequences of one token, which they write to a spare block and slot after the last."""
 
-    def __init__(self, state: State, launches: list[Launch], capacity: Capacity) -> None:
-        self._state, self._launches, self._spare_block = state, launches, capacity.blocks
+    def __init__(self, runtime: Runtime, launches: list[Launch], capacity: Capacity) -> None:
+        self._runtime, self._launches, self._capacity = runtime, launches, capacity
+        self._windows = runtime.program.windows
         self._sizes = graph_sizes(capacity.graph_rows)
         self._stride = (capacity.graph_rows + 4) // 4 * 4  # keeps each array aligned, as Triton compiled for
-        self._tables = capacity.graph_rows * -(-capacity.context // BLOCK_TOKENS)
-        self._indices = state.empty(((INDEX_ARRAYS - 1) * self._stride + self._tables,), torch.int32)
-        self._pool = torch.cuda.graph_pool_handle() if state.device.type == "cuda" else None
+        self._indices = runtime.empty((INDEX_ARRAYS + len(self._windows), self._stride), torch.int32)
+        entries = capacity.graph_rows * blocks_for(capacity.context)
+        self._tables = [runtime.empty((entries,), torch.int32) for _ in self._windows]
+        self._pool = torch.cuda.graph_pool_handle() if runtime.device.type == "cuda" else None
         self._recorded: dict[int, list[Launch]] = {}
 
     def covers(self, batch: Batch) -> bool:
@@ -34,22 +37,32 @@ class Graphs:
         """Pads the batch, and copies its indices into place."""
         rows = next(size for size in self._sizes if size >= len(batch.tokens))
         extra, counting = rows - len(batch.tokens), np.arange(rows + 1, dtype=np.int32)
-        padded = dataclasses.replace(
+
+        def padded(array: Array, value: int = 0) -> Array:
+            return np.pad(array, (0, extra), constant_values=value)
+
+        batch = dataclasses.replace(
             batch,
-            tokens=np.pad(batch.tokens, (0, extra)),
+            tokens=padded(batch.tokens),
             starts=counting,
-            computed=np.pad(batch.computed, (0, extra)),
+            computed=padded(batch.computed),
             table_starts=np.concatenate([batch.table_starts, batch.table_starts[-1] + counting[1 : extra + 1]]),
-            tables=np.pad(batch.tables, (0, extra), constant_values=self._spare_block),
+            tables={window: padded(batch.tables[window], self._capacity.blocks[window]) for window in self._windows},
             selected=counting[:rows],
             inputs={name: np.pad(values, ((0, extra), (0, 0))) for name, values in batch.inputs.items()},
+            state_sources=padded(batch.state_sources, NO_SLOT),
+            state_slots=padded(batch.state_slots, self._capacity.slots),
+            state_saves=padded(batch.state_saves, NO_SLOT),
         )
-        *short, tables = step_indices(padded)
-        packed = np.concatenate([*(np.pad(array, (0, self._stride - len(array))) for array in short), tables])
-        self._indices[: len(packed)].copy_(self._state.staged(packed), non_blocking=True)
-        views = [self._indices[place * self._stride :][: len(array)] for place, array in enumerate(short)]
-        tokens, slots, selected, starts, computed, table_starts = views
-        return Step(padded, tokens, slots, selected, starts, computed, table_starts, self._indices[-self._tables :])
+        return Step.of(batch, self._windows, self._copy_into_place)
+
+    def _copy_into_place(self, arrays: list[Array]) -> list[torch.Tensor]:
+        short, tables = arrays[: len(self._indices)], arrays[len(self._indices) :]
+        packed = np.stack([np.pad(array, (0, self._stride - len(array))) for array in short])
+        self._indices.copy_(self._runtime.staged(packed), non_blocking=True)
+        for place, table in zip(self._tables, tables, strict=True):
+            place[: len(table)].copy_(self._runtime.staged(table), non_blocking=True)
+        return [*(row[: len(array)] for row, array in zip(self._indices, short, strict=True)), *self._tables]
 
     def play(self, step: Step) -> None:
         """A size's first step runs eagerly, which also compiles its kernels, and is then recorded."""

@@ -14,6 +14,7 @@ from firstlight.backends.backend import Rendezvous
 from firstlight.errors import LinkError
 from firstlight.hardware.network import interface_of
 from firstlight.ir import ops
+from firstlight.ir.values import Value
 
 PATIENCE = timedelta(days=1)  # the process that started the ranks keeps the real time limits
 
@@ -59,20 +60,20 @@ class TorchProcessGroup:
 
     def check(self) -> None:
         """Use every link that a step will, on a sum whose answer is known."""
-        buffer, stage = ops.Buffer(1, wide=True), self._rank // self._size
+        buffer, stage = Value(1), self._rank // self._size
         value = torch.zeros((1, 1), device=self._device)
         if stage > 0:
             self.exchange(ops.Receive(buffer), lambda _: value)
         value += 1
-        self.exchange(ops.Reduce(buffer, buffer, accumulate=False), lambda _: value)
+        self.exchange(ops.AllReduce(buffer, buffer), lambda _: value)
         if stage < self._stages - 1:
             self.exchange(ops.Send(buffer), lambda _: value)
         expected = sum(self._size**power for power in range(1, stage + 2))
         if abs(value.item() - expected) > expected * 1e-5:
             raise LinkError(f"a sum over the ranks gave {value.item():g} in place of {expected}")
 
-    def exchange(self, op: ops.Collective, rows: Callable[[ops.Buffer], Any]) -> None:
-        tensors = [torch.as_tensor(rows(buffer)) for buffer in op.parts(ops.Buffer)]
+    def exchange(self, op: ops.Collective, rows: Callable[[Value], Any]) -> None:
+        tensors = [torch.as_tensor(rows(value)) for value in op.parts(Value)]
         try:
             if len(tensors[0]):
                 self._exchange(op, tensors[0], tensors[-1])
@@ -81,9 +82,8 @@ class TorchProcessGroup:
 
     def _exchange(self, op: ops.Collective, x: Tensor, out: Tensor) -> None:
         match op:
-            case ops.Reduce(accumulate=accumulate):
-                total = self._sum(x)
-                out.add_(total) if accumulate else out.copy_(total)
+            case ops.AllReduce():
+                out.copy_(self._sum(x))
             case ops.Gather(widths=widths):
                 padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
                 parts = [torch.empty_like(padded) for _ in widths] if op.out else None
@@ -102,7 +102,7 @@ class TorchProcessGroup:
         if self._size == 1:
             return x
         if x.is_cuda:
-            distributed.all_reduce(x, group=self._stage)
+            distributed.all_reduce(x, group=self._stage)  # a partial sum has no other reader
             return x
         parts = [torch.empty(x.shape) for _ in range(self._size)]
         distributed.all_gather(parts, x.contiguous(), self._stage)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from firstlight.backends.torch.state import Eager, Launch, State, Step
+from firstlight.backends.torch.runtime import Eager, Launch, Runtime, Step
 from firstlight.ir import ops
 from firstlight.ir.batch import NO_TOKEN, Samples, Sampling, uniform
 
@@ -12,8 +12,8 @@ ROWS_AT_ONCE = 64  # bounds the memory that sorting the vocabulary borrows
 
 
 class _Sampler:
-    def __init__(self, state: State, sampling: Sampling, rows: slice) -> None:
-        self._state, self._sampling, self._rows = state, sampling, sampling.rows[rows]
+    def __init__(self, runtime: Runtime, sampling: Sampling, rows: slice) -> None:
+        self._state, self._sampling, self._rows = runtime, sampling, sampling.rows[rows]
 
     def _column(self, name: str) -> Tensor:
         return self._state.upload(self._rows[name].copy())[:, None]
@@ -75,15 +75,15 @@ class _Sampler:
         return torch.cat([part.double() for part in (tokens, chosen, ranks, top.indices, top.values)], dim=1)
 
 
-def sample(op: ops.Sample, state: State) -> Launch:
+def sample(op: ops.Sample, runtime: Runtime) -> Launch:
     def launch(step: Step) -> None:
         sampling = step.batch.sampling
-        logits = state.rows(op.logits, step)[: len(sampling.rows)]  # without a graph's padding
+        logits = runtime.rows(op.logits, step)[: len(sampling.rows)]  # without a graph's padding
         if not len(logits):
             return
         width = sampling.top_width
         parts = [slice(first, first + ROWS_AT_ONCE) for first in range(0, len(logits), ROWS_AT_ONCE)]
-        table = torch.cat([_Sampler(state, sampling, rows).run(logits[rows], width) for rows in parts]).cpu().numpy()
+        table = torch.cat([_Sampler(runtime, sampling, rows).run(logits[rows], width) for rows in parts]).cpu().numpy()
         step.samples = Samples(
             table[:, 0].astype(np.int32),
             table[:, 1].astype(np.float32),

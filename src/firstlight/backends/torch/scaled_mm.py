@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from firstlight.backends.torch.plain import linear_from, to_fp8_bytes
-from firstlight.backends.torch.state import DeviceMatrix, Kernel, Launch, State
+from firstlight.backends.torch.products import linear_from
+from firstlight.backends.torch.runtime import DeviceMatrix, Kernel, Launch, Runtime, to_fp8_bytes
 from firstlight.ir import ops
 from firstlight.ir.floats import FLOAT8_MAX, LEAST_FLOAT8_SCALE
 
@@ -17,8 +17,8 @@ def _product(x: Tensor, matrix: DeviceMatrix) -> Tensor:
     return torch._scaled_mm(codes, weights.t(), scales, matrix.scales.view(1, -1), out_dtype=x.dtype)
 
 
-def linear(op: ops.Linear, state: State) -> Launch:
-    return linear_from(op, state, _product)
+def linear(op: ops.Linear, runtime: Runtime) -> Launch:
+    return linear_from(op, runtime, _product)
 
 
 KERNELS: dict[str, Kernel] = {"linear": linear}

@@ -10,14 +10,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from firstlight.backends.torch.state import Kernel, Launch, State, Step
+from firstlight.backends.torch.runtime import Kernel, Launch, Runtime, Step
 from firstlight.backends.triton.fp8 import decode
-from firstlight.backends.triton.launching import launch, power_of_two, shared_room
+from firstlight.backends.triton.launching import launch, shared_room
 from firstlight.ir import ops
+from firstlight.ir.state import BLOCK_TOKENS
 
 LOG2_E = 1.4426950408889634
 PROGRAMS_WANTED = 512
 MOST_SPLITS = 32
+INTERPRETED_SPLITS = 3  # the interpreter's time goes by the number of programs
 PREFILL_ROWS = 64
 
 
@@ -91,50 +93,55 @@ def merge_splits(partials, out, splits, DIM: tl.constexpr, PADDED: tl.constexpr,
     tl.store(out + head * DIM + at, (tl.sum(parts * weight[:, None], 0) / total).to(out.dtype.element_ty), at < DIM)
 
 
-def _tiles(state: State, step: Step, tokens: int) -> Tensor:
+def _tiles(runtime: Runtime, step: Step, tokens: int) -> Tensor:
     """Each tile's sequence and first token. The latest tokens come first, since they take longest."""
     if (attend, tokens) not in step.shared:
         counts = np.diff(step.batch.starts).tolist()
         pairs = [(sequence, first) for sequence, count in enumerate(counts) for first in range(0, count, tokens)]
-        step.shared[attend, tokens] = state.upload(np.array(pairs[::-1], np.int32))
+        step.shared[attend, tokens] = runtime.upload(np.array(pairs[::-1], np.int32))
     tiles: Tensor = step.shared[attend, tokens]
     return tiles
 
 
-def _key_tile(state: State, rows: int, padded: int) -> tuple[int, int]:
+def _key_tile(runtime: Runtime, rows: int, padded: int) -> tuple[int, int]:
     """The most keys at once, and then the deepest pipeline, that fit in shared memory."""
-    row_bytes = padded * state.target.float_bytes
+    row_bytes = padded * runtime.target.float_bytes
     for keys, stages in ((64, 3), (64, 2), (32, 2), (16, 2)):
-        if (rows + 2 * keys * stages) * row_bytes <= shared_room(state):
+        if (rows + 2 * keys * stages) * row_bytes <= shared_room(runtime):
             return keys, stages
     return 16, 1
 
 
-def attention(op: ops.Attention, state: State) -> Launch:
-    heads, group = op.heads, op.heads.queries // op.heads.keys
-    sizes = {"DIM": heads.dim, "PADDED": max(16, power_of_two(heads.dim))}
-    scale, window = LOG2_E / heads.dim**0.5, op.window or 2**30
+def attention(op: ops.Attention, runtime: Runtime) -> Launch:
+    cache, group = op.cache, op.group
+    sizes = {"DIM": cache.dim, "PADDED": max(16, triton.next_power_of_2(cache.dim))}
+    scale, window = LOG2_E * op.scale, cache.window or 2**30
 
     def run(step: Step) -> None:
-        queries, out = state.rows(op.queries, step), state.rows(op.out, step)
+        queries, out = runtime.rows(op.queries, step), runtime.rows(op.out, step)
         decodes = len(queries) == len(step.computed)
-        rows = max(16 if decodes or heads.dim > 256 else PREFILL_ROWS, power_of_two(group))
-        tiles = None if decodes else _tiles(state, step, rows // group)
+        rows = max(16 if decodes or cache.dim > 256 else PREFILL_ROWS, triton.next_power_of_2(group))
+        tiles = None if decodes else _tiles(runtime, step, rows // group)
         count = len(step.computed if tiles is None else tiles)
         # A graph replays one grid at every context length, so only a prefill may look at the length.
-        splits = min(3 if state.device.type == "cpu" else MOST_SPLITS, PROGRAMS_WANTED // (count * heads.keys))
+        splits = min(
+            INTERPRETED_SPLITS if runtime.device.type == "cpu" else MOST_SPLITS,
+            PROGRAMS_WANTED // (count * cache.heads),
+        )
         splits = max(1, splits if decodes else min(splits, int(step.batch.computed.max()) // 256))
         partials = (
-            state.empty((len(out) * heads.queries, splits, heads.dim + 16), torch.float32) if splits > 1 else None
+            runtime.empty((len(out) * cache.heads * group, splits, cache.dim + 16), torch.float32)
+            if splits > 1
+            else None
         )
-        keys, stages = _key_tile(state, rows, sizes["PADDED"])
-        tensors = queries, *state.cache[op.layer], out, partials, tiles
-        indices = step.starts, step.computed, step.table_starts, step.tables
-        shape = sizes | {"ROWS": rows, "KEYS": keys, "BLOCK": ops.BLOCK_TOKENS, "NATIVE": state.target.has_fp8}
-        scalars = scale, splits, window, int(op.causal), group, heads.keys
-        launch(state, attend, (count, heads.keys, splits), *tensors, *indices, *scalars, stages=stages, **shape)
+        keys, stages = _key_tile(runtime, rows, sizes["PADDED"])
+        tensors = queries, *runtime.caches[cache], out, partials, tiles
+        indices = step.starts, step.computed, step.table_starts, step.tables[cache.window]
+        shape = sizes | {"ROWS": rows, "KEYS": keys, "BLOCK": BLOCK_TOKENS, "NATIVE": runtime.target.has_fp8}
+        scalars = scale, splits, window, int(op.causal), group, cache.heads
+        launch(runtime, attend, (count, cache.heads, splits), *tensors, *indices, *scalars, stages=stages, **shape)
         if partials is not None:
-            launch(state, merge_splits, (len(partials),), partials, out, splits, **sizes, SPLITS=MOST_SPLITS)
+            launch(runtime, merge_splits, (len(partials),), partials, out, splits, **sizes, SPLITS=MOST_SPLITS)
 
     return run
 

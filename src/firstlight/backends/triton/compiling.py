@@ -15,7 +15,7 @@ from firstlight.backends.torch.executable import TorchExecutable
 from firstlight.backends.triton.launching import Call
 from firstlight.hardware.gpu_catalogue import Capability
 from firstlight.ir.batch import Batch
-from firstlight.ir.ops import Program
+from firstlight.ir.program import Program
 
 TYPES = {
     torch.bfloat16: "bf16",
@@ -25,7 +25,7 @@ TYPES = {
     torch.int8: "i8",
     torch.int32: "i32",
 }
-OPTIONAL = ("x_scales", "zeros", "bias", "norms", "partials", "tiles")
+OPTIONAL = ("x_scales", "zeros", "weight", "bias", "residual", "norms", "partials", "tiles")
 ALIGNED = [["tt.divisibility", 16]]
 
 
@@ -45,7 +45,7 @@ class Variant:
         constants = [
             f"{name.lower()}={value}"
             for name, value in self.constants
-            if name.isupper() and value not in (False, None, "none")
+            if name.isupper() and value not in (False, None, "none", "identity")
         ]
         optional = [f"+{name}" for name, kind in self.types if name in OPTIONAL and kind != "constexpr"]
         return " ".join([self.kernel.__name__, *constants, *optional])
@@ -84,4 +84,4 @@ def variants(
     )
     for batch in batches:
         executable.rehearse(batch)
-    return list(dict.fromkeys(map(_variant, executable.state.noted)))
+    return list(dict.fromkeys(map(_variant, executable.runtime.noted)))

@@ -2,28 +2,30 @@
 
 import torch
 
-from firstlight.backends.torch.plain import expert_matrices, route
-from firstlight.backends.torch.state import Kernel, Launch, State, Step
+from firstlight.backends.torch.runtime import Kernel, Launch, Runtime, Step
 from firstlight.backends.triton.product import Routing, product
 from firstlight.ir import ops
 
 
-def experts(op: ops.Experts, state: State) -> Launch:
-    (ups, downs), numbers = expert_matrices(op, state), torch.arange(len(op.downs), device=state.device)
+def experts(op: ops.Experts, runtime: Runtime) -> Launch:
+    (ups, up_biases), (downs, down_biases) = runtime.projections(*op.ups), runtime.projections(*op.downs)
+    numbers = torch.arange(op.downs.count, device=runtime.device)
 
     def run(step: Step) -> None:
-        x, out = state.rows(op.x, step), state.rows(op.out, step)
+        x, out = runtime.rows(op.x, step), runtime.rows(op.out, step)
         if not len(x):
             return
-        weights, choices = route(op, state.rows(op.logits, step))
-        ordered, pairs = choices.flatten().sort()
+        weights, choices = runtime.rows(op.routes, step).chunk(2, dim=1)
+        ordered, pairs = choices.long().flatten().sort()
         pairs, ends = pairs.int(), torch.searchsorted(ordered, numbers, right=True, out_int32=True)
-        inner = state.empty((len(pairs), op.gates[0].outputs), x.dtype)
-        results = state.empty((len(pairs), op.x.width), torch.float32)
-        product(state, x, None, ups, None, inner, ops.Activation.GATE, routing=Routing(pairs, ends, op.chosen))
-        product(state, inner, None, downs, None, results, ops.Activation.NONE, routing=Routing(pairs, ends, 1))
+        inner = runtime.empty((len(pairs), op.ups.first.outputs), x.dtype)
+        results = runtime.empty((len(pairs), op.x.width), torch.float32)
+        product(
+            runtime, x, None, ups, up_biases, inner, op.activation, gated=True, routing=Routing(pairs, ends, op.chosen)
+        )
+        product(runtime, inner, None, downs, down_biases, results, routing=Routing(pairs, ends, 1))
         total = results.unflatten(0, weights.shape).mul_(weights[..., None]).sum(1)
-        out.add_(total) if op.accumulate else out.copy_(total)
+        torch.add(runtime.rows(op.residual, step), total, out=out) if op.residual else out.copy_(total)
 
     return run
 

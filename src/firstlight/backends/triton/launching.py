@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from firstlight.backends.torch.state import State
+from firstlight.backends.torch.runtime import Runtime
 from firstlight.hardware.gpu_catalogue import shared_memory
 
 SHARED_MARGIN = 8 << 10  # for barriers and layout changes
@@ -19,17 +19,19 @@ class Call:
 
 
 def launch(
-    state: State, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1, **constants: Any
+    runtime: Runtime,
+    kernel: Any,
+    grid: tuple[int, ...],
+    *arguments: Any,
+    warps: int = 4,
+    stages: int = 1,
+    **constants: Any,
 ) -> None:
-    if state.device.type == "meta":
-        state.noted.append(Call(kernel, arguments, constants, warps, stages))
+    if runtime.device.type == "meta":
+        runtime.noted.append(Call(kernel, arguments, constants, warps, stages))
     elif all(grid):
         kernel[grid](*arguments, **constants, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
 
 
-def shared_room(state: State) -> int:
-    return shared_memory(state.target.capability) - SHARED_MARGIN
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def shared_room(runtime: Runtime) -> int:
+    return shared_memory(runtime.target.capability) - SHARED_MARGIN

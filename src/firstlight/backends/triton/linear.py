@@ -1,16 +1,22 @@
 """Products whose inputs stay in the compute type. Quantized weights are decoded, exactly, inside the tile."""
 
-from firstlight.backends.torch.state import Kernel, Launch, State, Step
+from torch import Tensor
+
+from firstlight.backends.torch.runtime import Kernel, Launch, Runtime, Step
 from firstlight.backends.triton.product import product
 from firstlight.ir import ops
 
 
-def linear(op: ops.Linear, state: State) -> Launch:
-    matrix, bias = state.matrix(op.matrices), state.vector(*op.biases)
+def residual_of(op: ops.Linear, runtime: Runtime, step: Step) -> Tensor | None:
+    return runtime.rows(op.residual, step).contiguous() if op.residual else None
+
+
+def linear(op: ops.Linear, runtime: Runtime) -> Launch:
+    matrix, bias = runtime.projections(op.projection)
 
     def run(step: Step) -> None:
-        x, out = state.rows(op.x, step), state.rows(op.out, step)
-        product(state, x, None, matrix, bias, out, op.activation, op.accumulate)
+        x, out = runtime.rows(op.x, step), runtime.rows(op.out, step)
+        product(runtime, x, None, matrix, bias, out, op.activation, op.projection.gated, residual_of(op, runtime, step))
 
     return run
 

@@ -1,33 +1,36 @@
-"""RMS norm and layer norm, from float32 to the compute type."""
+"""RMS norm and layer norm, of a whole row or of each head."""
 
 import triton
 import triton.language as tl
 
-from firstlight.backends.torch.state import Kernel, Launch, State, Step
-from firstlight.backends.triton.launching import launch, power_of_two
+from firstlight.backends.torch.runtime import Kernel, Launch, Runtime, Step
+from firstlight.backends.triton.launching import launch
 from firstlight.ir import ops
 
 
 @triton.jit
-def norm_rows(x, weight, bias, out, width, eps, WIDTH: tl.constexpr):
+def norm_rows(x, weight, bias, out, stride, width, eps, WIDTH: tl.constexpr):
     columns = tl.arange(0, WIDTH)
-    places, inside = tl.program_id(0).to(tl.int64) * width + columns, columns < width
-    values = tl.load(x + places, inside, 0.0)
+    row, first, inside = tl.program_id(0).to(tl.int64), tl.program_id(1) * width, columns < width
+    values = tl.load(x + row * stride + first + columns, inside, 0.0)
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / width, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values) / width + eps) * tl.load(weight + columns, inside, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / width + eps)
+    if weight is not None:
+        values *= tl.load(weight + columns, inside, 0.0)
     if bias is not None:
         values += tl.load(bias + columns, inside, 0.0)
-    tl.store(out + places, values.to(out.dtype.element_ty), inside)
+    tl.store(out + row * tl.num_programs(1) * width + first + columns, values.to(out.dtype.element_ty), inside)
 
 
-def norm(op: ops.Norm, state: State) -> Launch:
-    weight, bias, padded = state.vector(op.weight), state.vector(op.bias), power_of_two(op.x.width)
+def norm(op: ops.Norm, runtime: Runtime) -> Launch:
+    weight, bias, padded = runtime.vector(op.weight), runtime.vector(op.bias), triton.next_power_of_2(op.size)
     warps = min(16, max(1, padded // 512))
 
     def run(step: Step) -> None:
-        x, out = state.rows(op.x, step), state.rows(op.out, step)
-        launch(state, norm_rows, (len(x),), x, weight, bias, out, op.x.width, op.eps, warps=warps, WIDTH=padded)
+        x, out = runtime.rows(op.x, step), runtime.rows(op.out, step)
+        grid = len(x), op.x.width // op.size
+        launch(runtime, norm_rows, grid, x, weight, bias, out, x.stride(0), op.size, op.eps, warps=warps, WIDTH=padded)
 
     return run
 

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from firstlight.backends.torch.state import DeviceMatrix, State
+from firstlight.backends.torch.runtime import DeviceMatrix, Runtime
 from firstlight.backends.triton.fp8 import decode
-from firstlight.backends.triton.launching import launch, power_of_two, shared_room
-from firstlight.ir.ops import Activation
+from firstlight.backends.triton.launching import launch, shared_room
+from firstlight.ir.activations import IDENTITY, Activation
 
 FEW_ROWS, MANY_ROWS = 16, 64
 LEAST_DEPTH = 32  # of a product on FP8 tensor cores
@@ -51,14 +51,15 @@ def _expert_rows(pairs, ends, experts, tile, ROWS: tl.constexpr, EXPERTS: tl.con
     return tl.sum(tl.where(own, each, 0)), tl.load(pairs + place, real, 0), real
 
 
-@triton.jit(do_not_specialize=["down", "rows", "groups", "group", "accumulate", "experts", "sharing"])
+@triton.jit(do_not_specialize=["down", "rows", "groups", "group", "experts", "sharing"])
 def multiply(
-    x, x_scales, weights, scales, zeros, bias, out, pairs, ends,
-    down, rows, outputs, inputs, stored, groups, group, accumulate, experts, sharing,
+    x, x_scales, weights, scales, zeros, bias, residual, out, pairs, ends,
+    down, rows, outputs, inputs, stored, groups, group, experts, sharing, limit, alpha,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EXPERTS: tl.constexpr,
-    ENCODING: tl.constexpr, SCALING: tl.constexpr, ACTIVATION: tl.constexpr, NATIVE: tl.constexpr,
+    ENCODING: tl.constexpr, SCALING: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    NATIVE: tl.constexpr,
 ):  # fmt: skip
-    PARTS: tl.constexpr = 2 if ACTIVATION == "gate" else 1
+    PARTS: tl.constexpr = 2 if GATED else 1
     WRITTEN: tl.constexpr = COLUMNS // PARTS
     # Bands of eight row tiles, so that neighbouring programs find each other's tiles in L2.
     across = tl.cdiv(outputs, WRITTEN)
@@ -103,19 +104,25 @@ def multiply(
         sums *= tl.load(scales + column, in_columns, 0.0)[None, :]
     if bias is not None:
         sums += tl.load(bias + column, in_columns, 0.0)[None, :]
-    if ACTIVATION == "gate":
-        gate, up = tl.split(tl.reshape(sums, [ROWS, WRITTEN, 2]))
-        sums = gate * tl.sigmoid(gate) * up
+    if GATED:
+        sums, up = tl.split(tl.reshape(sums, [ROWS, WRITTEN, 2]))
+    if ACTIVATION == "silu":
+        sums *= tl.sigmoid(sums)
+    elif ACTIVATION == "clamped_swiglu":
+        sums, up = tl.minimum(sums, limit), tl.maximum(tl.minimum(up, limit), -limit) + 1
+        sums *= tl.sigmoid(alpha * sums)
     elif ACTIVATION == "gelu":
         sums *= 0.5 + 0.5 * tl.erf(sums * 0.70710678)
     elif ACTIVATION == "gelu_tanh":
         sums *= tl.sigmoid(1.5957691 * (sums + 0.044715 * sums * sums * sums))
+    if GATED:
+        sums *= up
 
     written = first + tl.arange(0, WRITTEN)[None, :]
-    places, inside = out + row.to(tl.int64)[:, None] * outputs + written, in_rows[:, None] & (written < outputs)
-    if accumulate:
-        sums += tl.load(places, inside, 0.0)
-    tl.store(places, sums.to(out.dtype.element_ty), inside)
+    places, inside = row.to(tl.int64)[:, None] * outputs + written, in_rows[:, None] & (written < outputs)
+    if residual is not None:
+        sums += tl.load(residual + places, inside, 0.0)
+    tl.store(out + places, sums.to(out.dtype.element_ty), inside)
 
 
 @dataclass(frozen=True)
@@ -141,10 +148,10 @@ def _scaling(matrix: DeviceMatrix, quantized_inputs: bool) -> str:
     return "tile" if _tile_depth(matrix) >= LEAST_DEPTH else "element"
 
 
-def _tile(state: State, x: Tensor, matrix: DeviceMatrix, usual_rows: float) -> tuple[int, int, int, int]:
+def _tile(runtime: Runtime, x: Tensor, matrix: DeviceMatrix, usual_rows: float) -> tuple[int, int, int, int]:
     """Rows, columns, depth and pipeline stages. With few rows, narrow tiles keep every multiprocessor reading."""
     depth = max(LEAST_DEPTH, _tile_depth(matrix))
-    if state.target.capability is None:
+    if runtime.target.capability is None:
         return MANY_ROWS, 256, depth, 1  # the interpreter's time goes by the number of tiles
     if usual_rows <= FEW_ROWS:
         rows, columns, stages = FEW_ROWS, 32, 6
@@ -152,25 +159,26 @@ def _tile(state: State, x: Tensor, matrix: DeviceMatrix, usual_rows: float) -> t
         rows, columns, stages, depth = MANY_ROWS, 128, 4, min(depth, 128 // x.element_size())
     decoded = 0 if matrix.values.dtype == x.dtype else columns * depth * x.element_size()
     stage = depth * (rows * x.element_size() + columns * matrix.values.element_size())
-    return rows, columns, depth, max(1, min(stages, (shared_room(state) - decoded) // stage))
+    return rows, columns, depth, max(1, min(stages, (shared_room(runtime) - decoded) // stage))
 
 
 def product(
-    state: State,
+    runtime: Runtime,
     x: Tensor,
     x_scales: Tensor | None,
     matrix: DeviceMatrix,
     bias: Tensor | None,
     out: Tensor,
-    activation: Activation,
-    accumulate: bool = False,
+    activation: Activation = IDENTITY,
+    gated: bool = False,
+    residual: Tensor | None = None,
     routing: Routing | None = None,
 ) -> None:
     """With `x_scales`, x holds FP8 codes, in the matrix's own groups."""
     experts, count = len(routing.ends) if routing else 1, len(out)
-    rows, columns, depth, stages = _tile(state, x, matrix, count / experts)
+    rows, columns, depth, stages = _tile(runtime, x, matrix, count / experts)
     down = min(count, triton.cdiv(count, rows) + experts - 1)  # each expert may leave a tile unfilled
-    across = triton.cdiv(out.shape[1], columns // 2 if activation is Activation.GATE else columns)
+    across = triton.cdiv(out.shape[1], columns // 2 if gated else columns)
     tensors = (
         x,
         x_scales,
@@ -178,6 +186,7 @@ def product(
         matrix.scales,
         matrix.zeros,
         bias,
+        residual,
         out,
         routing and routing.pairs,
         routing and routing.ends,
@@ -187,9 +196,9 @@ def product(
         "ROWS": rows,
         "COLUMNS": columns,
         "DEPTH": depth,
-        "EXPERTS": routing and power_of_two(experts),
+        "EXPERTS": routing and triton.next_power_of_2(experts),
     }
     constants |= {"ENCODING": matrix.encoding.value, "SCALING": _scaling(matrix, x_scales is not None)}
-    constants |= {"ACTIVATION": activation.name.lower(), "NATIVE": state.target.has_fp8}
-    options = int(accumulate), experts, routing.sharing if routing else 1
-    launch(state, multiply, (down * across,), *tensors, *sizes, *options, stages=stages, **constants)
+    constants |= {"ACTIVATION": activation.name, "GATED": gated, "NATIVE": runtime.target.has_fp8}
+    options = experts, routing.sharing if routing else 1, float(activation.limit), float(activation.alpha)
+    launch(runtime, multiply, (down * across,), *tensors, *sizes, *options, stages=stages, **constants)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from firstlight.backends.torch.state import State
+from firstlight.backends.torch.runtime import Runtime
 from firstlight.backends.triton.launching import launch
 
 COLUMNS = 1024
@@ -18,9 +18,9 @@ def silu_rows(sums, out, width, COLUMNS: tl.constexpr):
     tl.store(out + row * width + columns, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), columns < width)
 
 
-def silu(state: State, sums: Tensor, out: Tensor) -> None:
+def silu(runtime: Runtime, sums: Tensor, out: Tensor) -> None:
     rows, width = out.shape
-    launch(state, silu_rows, (rows, triton.cdiv(width, COLUMNS)), sums.contiguous(), out, width, COLUMNS=COLUMNS)
+    launch(runtime, silu_rows, (rows, triton.cdiv(width, COLUMNS)), sums.contiguous(), out, width, COLUMNS=COLUMNS)
 
 
 KERNELS = {"silu": silu}

@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from firstlight.backends.torch.state import Kernel, Launch, State, Step
+from firstlight.backends.torch.runtime import Kernel, Launch, Runtime, Step
 from firstlight.backends.triton import linear as unrounded
 from firstlight.backends.triton.fp8 import encode
-from firstlight.backends.triton.launching import launch, power_of_two
+from firstlight.backends.triton.launching import launch
 from firstlight.backends.triton.product import LEAST_DEPTH, product
 from firstlight.ir import ops
 from firstlight.ir.floats import FLOAT8_MAX, LEAST_FLOAT8_SCALE
@@ -30,18 +30,20 @@ def quantize(x, codes, scales, inputs, group, groups, largest, least_scale, WIDT
         tl.store(codes + row * inputs + at, encode(tl.div_rn(values, scale)), at < end)
 
 
-def linear(op: ops.Linear, state: State) -> Launch:
-    if op.matrices[0].groups > 1 and op.matrices[0].group % LEAST_DEPTH:  # a shard's edge cut the groups too fine
-        return unrounded.linear(op, state)
-    matrix, bias = state.matrix(op.matrices), state.vector(*op.biases)
-    width = min(MOST_AT_ONCE, power_of_two(matrix.group))
+def linear(op: ops.Linear, runtime: Runtime) -> Launch:
+    first = op.projection.matrices[0]
+    if first.groups > 1 and first.group % LEAST_DEPTH:  # a shard's edge cut the groups too fine
+        return unrounded.linear(op, runtime)
+    matrix, bias = runtime.projections(op.projection)
+    width = min(MOST_AT_ONCE, triton.next_power_of_2(matrix.group))
     scalars = op.x.width, matrix.group, matrix.groups, FLOAT8_MAX, LEAST_FLOAT8_SCALE
 
     def run(step: Step) -> None:
-        x, out = state.rows(op.x, step), state.rows(op.out, step)
-        codes, scales = state.empty(x.shape, torch.uint8), state.empty((len(x), matrix.groups), torch.float32)
-        launch(state, quantize, scales.shape, x, codes, scales, *scalars, warps=max(1, width // 1024), WIDTH=width)
-        product(state, codes, scales, matrix, bias, out, op.activation, op.accumulate)
+        x, out = runtime.rows(op.x, step), runtime.rows(op.out, step)
+        codes, scales = runtime.empty(x.shape, torch.uint8), runtime.empty((len(x), matrix.groups), torch.float32)
+        launch(runtime, quantize, scales.shape, x, codes, scales, *scalars, warps=max(1, width // 1024), WIDTH=width)
+        residual = unrounded.residual_of(op, runtime, step)
+        product(runtime, codes, scales, matrix, bias, out, op.activation, op.projection.gated, residual)
 
     return run
 

@@ -6,7 +6,7 @@ from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.formats.base import Format, unsupported
 from firstlight.checkpoint.formats.integers import WORDS, centred, checked_group, group_title, unpack
 from firstlight.checkpoint.store import FLOATS, TensorStore
-from firstlight.ir.floats import Array, to_float32
+from firstlight.ir.floats import Array
 from firstlight.ir.weights import Codes, Encoding, Matrix
 
 NIBBLE_OF_OUTPUT = np.array([0, 4, 1, 5, 2, 6, 3, 7])
@@ -52,6 +52,8 @@ class Awq(Format):
 
         def read() -> Codes:
             points = unpack(zeros.read(), 4).reshape(groups, -1, 8)[..., NIBBLE_OF_OUTPUT].reshape(groups, outputs)
-            return Codes(_by_output(weight.read().view(np.uint32)), to_float32(scales.read()).T, centred(points, 4).T)
+            return Codes(
+                _by_output(weight.read().view(np.uint32)), scales.read().astype(np.float32).T, centred(points, 4).T
+            )
 
         return Matrix(outputs, inputs, read, *self.encoding(inputs), self.has_zeros)

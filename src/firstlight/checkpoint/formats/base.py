@@ -2,7 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable
+from fnmatch import translate
+from functools import cached_property
 
 from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.store import TensorStore
@@ -19,14 +21,27 @@ def unsupported(what: str) -> StartError:
     )
 
 
-def names_module(pattern: str, module: str) -> bool:
-    """Whether an entry of a skip list means this module: by name, part of its path, wildcard or `re:` pattern."""
-    if pattern.startswith("re:"):
+def module_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
+    """Whether any entry of a list means a module: by name, part of its path, wildcard or `re:` pattern."""
+    names, expressions = set[str](), list[re.Pattern[str]]()
+    for pattern in patterns:
         try:
-            return re.match(pattern[3:], module) is not None
+            if pattern.startswith("re:"):
+                expressions.append(re.compile(pattern[3:]))
+            elif re.search(r"[*?[]", pattern):
+                expressions.append(re.compile(translate(pattern)))
+            else:
+                names.add(pattern)
         except re.error as error:
             raise unsupported(f"the broken pattern {pattern!r:.80}") from error
-    return f".{pattern}." in f".{module}." or fnmatchcase(module, pattern)
+    lengths = {name.count(".") + 1 for name in names}
+
+    def matches(module: str) -> bool:
+        parts = module.split(".")
+        runs = (".".join(parts[at : at + length]) for length in lengths for at in range(len(parts) + 1 - length))
+        return not names.isdisjoint(runs) or any(expression.match(module) for expression in expressions)
+
+    return matches
 
 
 class Format(ABC):
@@ -52,5 +67,8 @@ class Format(ABC):
 
     def skips(self, module: str) -> bool:
         """Whether the config says that a module stays in floats. Where there are tensors, they decide instead."""
-        patterns = [str(pattern) for key in SKIP_LISTS for pattern in self.settings.get(key) or []]
-        return module == "lm_head" or any(names_module(pattern, module) for pattern in patterns)
+        return module == "lm_head" or self._is_listed(module)
+
+    @cached_property
+    def _is_listed(self) -> Callable[[str], bool]:
+        return module_matcher(str(pattern) for key in SKIP_LISTS for pattern in self.settings.get(key) or [])

@@ -7,10 +7,10 @@ import numpy as np
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.formats import integers
-from firstlight.checkpoint.formats.base import Format, names_module, unsupported
+from firstlight.checkpoint.formats.base import Format, module_matcher, unsupported
 from firstlight.checkpoint.formats.fp8 import checked_block, fp8_matrix
 from firstlight.checkpoint.store import FLOATS, TensorStore
-from firstlight.ir.floats import Array, to_float32
+from firstlight.ir.floats import Array
 from firstlight.ir.weights import Codes, Encoding, Matrix
 
 LAYOUTS = ("float-quantized", "naive-quantized", "int-quantized", "pack-quantized", "mixed-precision")
@@ -61,7 +61,7 @@ def _integer_matrix(store: TensorStore, module: str, outputs: int, inputs: int, 
             points = integers.centred(integers.unpack(points.T, bits), bits).T[:outputs]
         values = integers.as_values(weight.read(), bits, inputs) if packed else weight.read()
         codes = Codes(values, scales.read(), points)
-        return codes.map(lambda same: same, lambda stored: np.broadcast_to(to_float32(stored), grid).copy())
+        return codes.map(lambda same: same, lambda stored: np.broadcast_to(stored.astype(np.float32), grid).copy())
 
     matrix = Matrix(outputs, inputs, read, integers.ENCODINGS[bits if packed else 8], group, has_zeros=bool(zeros))
     return integers.sorted_by_group(matrix, store, f"{module}.weight_g_idx")
@@ -78,6 +78,7 @@ class CompressedTensors(Format):
         self._schemes = [_scheme(section, layout) for section in sections]
         if not self._schemes:
             raise unsupported("compressed-tensors with no quantized weights")
+        self._targets = [module_matcher(scheme.targets) for scheme in self._schemes]
         self.has_zeros = not self._schemes[0].symmetric
 
     @property
@@ -92,9 +93,9 @@ class CompressedTensors(Format):
     def matrix(self, store: TensorStore, module: str, outputs: int, inputs: int) -> Matrix | None:
         if (stored := store.peek(f"{module}.weight")) and stored.dtype in FLOATS:
             return None
-        named = [item for item in self._schemes if any(names_module(target, module) for target in item.targets)]
+        named = [item for item, targets in zip(self._schemes, self._targets, strict=True) if targets(module)]
         scheme = next(iter(named or [item for item in self._schemes if "Linear" in item.targets]), self._schemes[0])
-        if scheme.symmetric and store.peek(f"{module}.weight_zero_point"):
+        if scheme.symmetric:
             store.dismiss(f"{module}.weight_zero_point")
         if scheme.is_float:
             return fp8_matrix(store, module, outputs, inputs, scheme.block)

@@ -7,7 +7,6 @@ import numpy as np
 from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.formats.base import Format, unsupported
 from firstlight.checkpoint.store import FLOATS, TensorStore
-from firstlight.ir.floats import to_float32
 from firstlight.ir.weights import GROUP_UNIT, Codes, Encoding, Matrix
 
 SCALE_TYPES = (*FLOATS, "F8_E8M0")
@@ -42,7 +41,7 @@ def fp8_matrix(
         rows = outputs // grid[0]
 
     def read() -> Codes:
-        return Codes(weight.read(), to_float32(scale.read()).reshape(grid)[np.arange(outputs) // rows])
+        return Codes(weight.read(), scale.read().astype(np.float32).reshape(grid)[np.arange(outputs) // rows])
 
     return Matrix(outputs, inputs, read, Encoding.FP8, group)
 

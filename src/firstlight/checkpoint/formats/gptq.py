@@ -1,10 +1,11 @@
 """GPTQ: 4-bit or 8-bit codes, stored transposed, with consecutive inputs in a word."""
 
+import numpy as np
+
 from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.formats import integers
 from firstlight.checkpoint.formats.base import Format, unsupported
 from firstlight.checkpoint.store import FLOATS, TensorStore
-from firstlight.ir.floats import to_float32
 from firstlight.ir.weights import Codes, Encoding, Matrix
 
 ZERO_SHORTFALL = {"gptq": 1, "gptq_v2": 0}  # the first layout stores each zero point minus one
@@ -46,7 +47,7 @@ class Gptq(Format):
         def read() -> Codes:
             points = integers.centred(integers.unpack(zeros.read(), bits)[:, :outputs], bits).T + self._shortfall
             values = integers.as_values(weight.read().T, bits, inputs)
-            return Codes(values, to_float32(scales.read()).T, points if has_zeros else None)
+            return Codes(values, scales.read().astype(np.float32).T, points if has_zeros else None)
 
         matrix = Matrix(outputs, inputs, read, *self.encoding(inputs), has_zeros)
         return integers.sorted_by_group(matrix, store, f"{module}.g_idx")

@@ -7,7 +7,7 @@ import numpy as np
 from firstlight.checkpoint.formats.base import unsupported
 from firstlight.checkpoint.store import TensorStore
 from firstlight.ir.floats import Array
-from firstlight.ir.weights import GROUP_UNIT, Encoding, Matrix
+from firstlight.ir.weights import GROUP_UNIT, Encoding, Matrix, unpack_nibbles
 
 WORDS = ("I32",)
 ENCODINGS = {4: Encoding.INT4, 8: Encoding.INT8}
@@ -35,7 +35,7 @@ def group_title(bits: int, group: int) -> str:
 def unpack(words: Array, bits: int) -> Array:
     """Each row's unsigned codes, lowest bits first."""
     codes = np.ascontiguousarray(words).view(np.uint8)
-    return codes if bits == 8 else np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1)
+    return codes if bits == 8 else unpack_nibbles(codes)
 
 
 def centred(zeros: Array, bits: int) -> Array:

@@ -12,7 +12,7 @@ from firstlight.config import limits
 from firstlight.errors import RequestError
 from firstlight.frontend.pictures.fetching import refusal
 from firstlight.ir.batch import Picture
-from firstlight.models.vision_spec import Vision
+from firstlight.models.layers.vision_spec import Vision
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _decodings = threading.Semaphore(2)  # a large picture takes hundreds of megabytes on the way

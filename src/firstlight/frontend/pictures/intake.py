@@ -8,15 +8,16 @@ from firstlight.config import limits
 from firstlight.config.settings import Settings
 from firstlight.errors import RequestError
 from firstlight.frontend.request import Prompt
+from firstlight.models.layers.vision_spec import Vision
 from firstlight.models.model import Model
-from firstlight.models.vision_spec import Vision
 
 
 def vision_for(model: Model, settings: Settings, count: int) -> Vision:
     """Refuses pictures that this engine cannot take."""
     most = settings.most_pictures
-    if model.spec.vision is None:
-        raise RequestError("The request has a picture, but this model takes only text.", "messages")
+    if (network := model.network).vision is None:
+        reason = f"firstlight serves {network.architecture} with" if network.is_multimodal else "this model takes"
+        raise RequestError(f"The request has a picture, but {reason} only text.", "messages")
     if model.tower is None or count > most:
         raise RequestError(
             f"The request has {count} pictures, above the limit of {most} (--limit-mm-per-prompt).", "messages"

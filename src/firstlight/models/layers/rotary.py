@@ -1,5 +1,6 @@
-"""Rotary position angles: plain, linear, llama3 and YaRN."""
+"""Rotary position angles: plain, linear, llama3, YaRN and proportional."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -10,9 +11,9 @@ from firstlight.errors import Cause, StartError
 from firstlight.ir.floats import Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rotary:
-    frequencies: Array
+    frequencies: Array  # one for each pair of a head's numbers that turns; any others follow, and stay
     max_positions: int
     gain: float = 1.0
     axes: Array | None = None  # for each frequency, the row of the positions that it reads
@@ -25,12 +26,12 @@ class Rotary:
         return table.astype(np.float32)
 
 
-def interleaved_axes(rope: Config, head_dim: int) -> Array:
-    """Time, height and width take turns, and time takes what the other two leave."""
-    sections, index = rope.optional("mrope_section", list[int]) or [24, 20, 20], np.arange(head_dim // 2)
+def with_interleaved_axes(rotary: Rotary, rope: Config, usual_sections: list[int]) -> Rotary:
+    """For pictures: time, height and width take turns, and time takes what the other two leave."""
+    sections, index = rope.optional("mrope_section", list[int]) or usual_sections, np.arange(len(rotary.frequencies))
     if len(sections) != 3:
         raise rope.invalid("mrope_section", "three sizes are needed")
-    return np.where(index < 3 * np.array(sections)[index % 3], index % 3, 0)
+    return dataclasses.replace(rotary, axes=np.where(index < 3 * np.array(sections)[index % 3], index % 3, 0))
 
 
 def _llama3(rope: Config, base: Array, positions: int) -> Rotary:
@@ -45,7 +46,7 @@ def _yarn(rope: Config, base: Array, positions: int) -> Rotary:
     factor = rope.positive("factor", positions / original)
 
     def index_turning(turns: float) -> float:
-        return dim * math.log(original / (2 * math.pi * turns)) / (2 * math.log(rope.positive("rope_theta", 1e4)))
+        return dim * math.log(original / (2 * math.pi * turns)) / (2 * math.log(rope.positive("rope_theta")))
 
     def magnitude(strength: float) -> float:
         return 0.1 * strength * math.log(max(factor, 1)) + 1
@@ -60,22 +61,36 @@ def _yarn(rope: Config, base: Array, positions: int) -> Rotary:
     return Rotary((1 - stretched) * base + stretched * base / factor, int(original * factor), gain)
 
 
-def read_rotary(config: Config, head_dim: int) -> Rotary:
-    rope, positions = config.rope, config.count("max_position_embeddings", 2048)
-    if rope.positive("rope_theta", 1e4) <= 1:
+def read_rotary(
+    config: Config, head_dim: int, rope: Config | None = None, *, theta: float = 1e4, partial: float | None = None
+) -> Rotary:
+    """`rope` replaces the config's own settings. `partial` is the usual share that turns, where not all must."""
+    rope, positions = (
+        (rope or config.rope).with_defaults({"rope_theta": theta}),
+        config.count("max_position_embeddings", 2048),
+    )
+    if rope.positive("rope_theta") <= 1:
         raise rope.invalid("rope_theta", "it must be above 1")
-    base = rope.positive("rope_theta", 1e4) ** (-np.arange(0, head_dim, 2) / head_dim)
-    kind = rope.get("rope_type", "default")
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0)) != 1:
-        kind = "partial"
+    kind, key = rope.get("rope_type", rope.get("type", "default")), "partial_rotary_factor"
+    holder = next((item for item in (rope, config.section("rope_parameters")) if item.values.get(key)), config)
+    share = holder.positive(key, partial or 1)
+    if share != 1 and partial is None and kind != "proportional":
+        raise holder.unsupported(key, "this family with whole heads rotated")
+    turning = int(head_dim * share)
+    if not 2 <= turning <= head_dim or (turning % 2 and kind != "proportional"):
+        raise holder.invalid(key, f"it must leave an even part of a head of {head_dim}")
+    dim = head_dim if kind == "proportional" else turning
+    base = rope.positive("rope_theta") ** (-np.arange(0, dim, 2) / dim)
     match kind:
         case "default" | "mrope" | "dynamic":  # dynamic scaling only begins past max_position_embeddings
             return Rotary(base, positions)
         case "linear":
             return Rotary(base / rope.positive("factor"), int(positions * rope.positive("factor")))
+        case "proportional":  # pairs span the whole head, and the slow ones stand still
+            return Rotary(base * (np.arange(len(base)) < turning // 2) / rope.positive("factor", 1), positions)
         case "llama3":
             return _llama3(rope, base, positions)
         case "yarn":
             return _yarn(rope, base, positions)
-    message = f"This model uses {kind} rope. firstlight runs default, linear, llama3 and yarn."
+    message = f"This model uses {kind} rope. firstlight runs default, linear, llama3, yarn and proportional."
     raise StartError(Cause.ARCHITECTURE_UNSUPPORTED, message, "choose a model that uses one of those")

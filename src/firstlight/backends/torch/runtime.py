@@ -1,4 +1,4 @@
-"""What the kernels of PyTorch-based back ends work on: buffers, weights, the cache, and one step's indices."""
+"""What the kernels of PyTorch-based back ends work on: buffers, weights, state, and one step's indices."""
 
 import dataclasses
 import importlib
@@ -14,9 +14,16 @@ from torch import Tensor
 from firstlight.backends.backend import Advance, Capacity, Target
 from firstlight.backends.chains import LAST_RESORT, MODULES
 from firstlight.ir.batch import Batch, Samples
-from firstlight.ir.floats import BFLOAT16, FLOAT8, Array
-from firstlight.ir.ops import BLOCK_TOKENS, Buffer, Program
-from firstlight.ir.weights import Encoding, Matrix, Vector
+from firstlight.ir.floats import BFLOAT16, FLOAT8, FLOAT8_MAX, Array
+from firstlight.ir.passes.buffers import buffers_of, plan_buffers
+from firstlight.ir.program import Program
+from firstlight.ir.state import BLOCK_TOKENS, KvCache, RecurrentState
+from firstlight.ir.values import Value
+from firstlight.ir.weights import Encoding, Matrix, Projection, Vector
+
+
+def to_fp8_bytes(values: Tensor) -> Tensor:
+    return values.clamp(-FLOAT8_MAX, FLOAT8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
 def from_numpy(array: Array) -> Tensor:
@@ -50,62 +57,76 @@ class Step:
 
     batch: Batch
     tokens: Tensor
-    slots: Tensor  # each token's place in the cache
     selected: Tensor
     starts: Tensor
     computed: Tensor
     table_starts: Tensor
-    tables: Tensor
+    tables: dict[int, Tensor]  # by window
+    places: dict[int, Tensor]  # likewise: each token's place in the cache
     samples: Samples | None = None
     shared: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the rest
 
-    def rows(self, buffer: Buffer) -> int:
-        return len(self.selected if buffer.selected else self.tokens)
+    def rows(self, value: Value) -> int:
+        return len(self.selected if value.selected else self.tokens)
+
+    @classmethod
+    def of(cls, batch: Batch, windows: list[int], upload: Callable[[list[Array]], list[Tensor]]) -> "Step":
+        """`upload` gets the short arrays first, and then a table for each window."""
+        blocks, offsets = np.divmod(batch.positions, BLOCK_TOKENS)
+        entries = np.repeat(batch.table_starts[:-1], np.diff(batch.starts)) + blocks
+        tables = [batch.tables[window] for window in windows]
+        places = [(table[entries] * BLOCK_TOKENS + offsets).astype(np.int32) for table in tables]
+        arrays = [batch.tokens, batch.selected, batch.starts, batch.computed, batch.table_starts, *places, *tables]
+        tokens, selected, starts, computed, table_starts, *rest = upload(arrays)
+        by_window = [dict(zip(windows, part, strict=False)) for part in (rest[len(windows) :], rest)]
+        return cls(batch, tokens, selected, starts, computed, table_starts, by_window[0], by_window[1])
 
 
-def step_indices(batch: Batch) -> list[Array]:
-    """The arrays of a Step, in its order."""
-    blocks, offsets = np.divmod(batch.positions, BLOCK_TOKENS)
-    slots = batch.tables[np.repeat(batch.table_starts[:-1], np.diff(batch.starts)) + blocks] * BLOCK_TOKENS + offsets
-    indices = batch.selected, batch.starts, batch.computed, batch.table_starts, batch.tables
-    return [batch.tokens, slots.astype(np.int32), *indices]
-
-
-class State:
+class Runtime:
     def __init__(
         self, program: Program, target: Target, kernels: dict[str, str], capacity: Capacity, advance: Advance
     ) -> None:
-        self.target = target
+        self.program, self.target = program, target
         self.device = torch.device(target.device)
         self.dtype: torch.dtype = getattr(torch, target.dtype)
-        self.cache: dict[int, Tensor] = {}
+        self.caches: dict[KvCache, Tensor] = {}
+        self.states: dict[RecurrentState, Tensor] = {}
         self.kept: dict[Any, Any] = {}  # what a kernel's layers share for good
         self.noted: list[Any] = []  # the Triton launches on the meta device
-        self._kernels, self._advance, self._layers = kernels, advance, program.cache_layers
+        self._kernels, self._advance = kernels, advance
         self._matrices: dict[tuple[Matrix, ...], DeviceMatrix] = {}
-        self._buffers = {
+        places = plan_buffers(program)
+        buffers = {
             buffer: self.empty(
                 (capacity.selected if buffer.selected else capacity.tokens, buffer.width),
-                torch.float32 if buffer.wide else self.dtype,
+                torch.float32 if buffer.float32 else self.dtype,
             )
-            for buffer in program.buffers
+            for buffer in buffers_of(places)
         }
+        self._values = {value: buffers[own.buffer][:, own.first :][:, : value.width] for value, own in places.items()}
 
     def kernel(self, slot: str, name: str) -> Any:
         chosen = self._kernels.get(slot, LAST_RESORT)
         return importlib.import_module(f"firstlight.backends.{MODULES.get(chosen, chosen)}").KERNELS[name]
 
-    def allocate_cache(self, blocks: int) -> None:
-        """Keys and values, [2, slots, heads, dim], FP8 as bytes. Unwritten slots hold anything, so none may be read."""
+    def allocate_state(self, capacity: Capacity) -> None:
+        """Caches are [2, places, heads, dim], FP8 as bytes. What was never written holds anything, so is never used.
+
+        Each pool has one block or slot to spare, for the rows that pad a graph.
+        """
         dtype = torch.uint8 if self.target.fp8_cache else self.dtype
-        for layer, heads in self._layers.items():
-            self.cache[layer] = self.empty((2, blocks * BLOCK_TOKENS, heads.keys, heads.dim), dtype)
+        for cache in self.program.parts(KvCache):
+            places = (capacity.blocks[cache.window] + 1) * BLOCK_TOKENS
+            self.caches[cache] = self.empty((2, places, cache.heads, cache.dim), dtype)
+        for state in self.program.parts(RecurrentState):
+            self.states[state] = self.empty((capacity.slots + 1, *state.shape), torch.float32)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def rows(self, buffer: Buffer, step: Step) -> Tensor:
-        return self._buffers[buffer][: step.rows(buffer)]
+    def rows(self, value: Value, step: Step) -> Tensor:
+        """Contiguous, unless the value is a slice of another."""
+        return self._values[value][: step.rows(value)]
 
     def staged(self, array: Array) -> Tensor:
         """A host tensor that the device can copy without waiting for its queue."""
@@ -126,6 +147,11 @@ class State:
         if parts not in self._matrices:
             self._matrices[parts] = self._load(parts)
         return self._matrices[parts]
+
+    def projections(self, *each: Projection) -> tuple[DeviceMatrix, Tensor | None]:
+        """Their matrices as one, and their biases."""
+        matrices = tuple(matrix for projection in each for matrix in projection.matrices)
+        return self.matrix(matrices), self.vector(*(bias for projection in each for bias in projection.biases))
 
     def _load(self, parts: tuple[Matrix, ...]) -> DeviceMatrix:
         first, outputs = parts[0], sum(part.outputs for part in parts)
@@ -148,7 +174,7 @@ class State:
 
 Launch = Callable[[Step], Any]
 # Loads an op's weights and returns the function that runs it. A kernel's module lists these as KERNELS, by op name.
-Kernel = Callable[[Any, State], Launch]
+Kernel = Callable[[Any, Runtime], Launch]
 
 
 @dataclass(frozen=True)

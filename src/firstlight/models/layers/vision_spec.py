@@ -1,4 +1,4 @@
-"""The shape of Qwen3-VL's vision tower, and how pictures are sized and scaled for it."""
+"""The shape of the vision tower of Qwen3-VL and Qwen3.5, and how pictures are sized and scaled for it."""
 
 import dataclasses
 import math
@@ -8,9 +8,11 @@ from pathlib import Path
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import Json, read_json
 from firstlight.errors import Cause, StartError
-from firstlight.ir.ops import MAX_HEAD_DIM, Activation, Heads
+from firstlight.ir.activations import Function
+from firstlight.ir.state import MAX_HEAD_DIM
+from firstlight.models.layers.feed_forward import read_function
+from firstlight.models.layers.sharding import Heads
 
-ACTIVATIONS = {"gelu_pytorch_tanh": Activation.GELU_TANH, "gelu_new": Activation.GELU_TANH, "gelu": Activation.GELU}
 OVERRIDABLE = ("min_pixels", "max_pixels", "size", "image_mean", "image_std")
 FOR_VIDEO = ("fps", "max_frames", "min_frames", "num_frames", "do_sample_frames")
 MAX_DEPTH = 1024
@@ -22,7 +24,7 @@ class Vision:
     hidden: int
     intermediate: int
     heads: Heads
-    activation: Activation
+    function: Function
     patch: int  # pixels along a patch's side
     frames: int  # a patch holds this many copies of a still picture
     merge: int  # patches along a token's side
@@ -45,32 +47,31 @@ class Vision:
         return min(context, math.ceil(max(most, least + 15 * math.sqrt(least) + 1, 15 * math.sqrt(most))))
 
 
-def read_vision(whole: Config) -> Vision:
+def read_vision(whole: Config, tokens: tuple[int, int, int], deepstack: tuple[int, ...] = ()) -> Vision:
+    """`tokens` and `deepstack` are the family's usual ones. One with no deepstack never has it."""
     config = whole.section("vision_config")
     hidden, heads, depth = config.count("hidden_size"), config.count("num_heads"), config.count("depth")
     if hidden % (4 * heads) or hidden // heads > MAX_HEAD_DIM or depth > MAX_DEPTH:
         raise whole.invalid(
             "vision_config", f"it needs heads whose size is a multiple of 4, and a depth up to {MAX_DEPTH}"
         )
-    if (activation := config.get("hidden_act", "gelu_pytorch_tanh")) not in ACTIVATIONS:
-        raise config.invalid("hidden_act", f"firstlight has {', '.join(ACTIVATIONS)}")
-    deepstack = config.optional("deepstack_visual_indexes", list[int])
+    listed = config.optional("deepstack_visual_indexes", list[int]) if deepstack else None
     return Vision(
         depth=depth,
         hidden=hidden,
         intermediate=config.count("intermediate_size"),
-        heads=Heads(heads, heads, hidden // heads),
-        activation=ACTIVATIONS[activation],
+        heads=Heads(heads, hidden // heads),
+        function=read_function(config, "hidden_act", "gelu_pytorch_tanh"),
         patch=config.count("patch_size", 16),
         frames=config.count("temporal_patch_size", 2),
         merge=config.count("spatial_merge_size", 2),
         grid=math.isqrt(config.count("num_position_embeddings", 2304)),
         theta=config.rope.positive("rope_theta", 1e4),
-        deepstack=(8, 16, 24) if deepstack is None else tuple(deepstack),
+        deepstack=deepstack if listed is None else tuple(listed),
         tokens=(
-            whole.get("vision_start_token_id", 151652),
-            whole.get("image_token_id", 151655),
-            whole.get("vision_end_token_id", 151653),
+            whole.get("vision_start_token_id", tokens[0]),
+            whole.get("image_token_id", tokens[1]),
+            whole.get("vision_end_token_id", tokens[2]),
         ),
     )
 

@@ -1,0 +1,45 @@
+"""Finds a target's back end. Each is imported on first use: PyTorch takes seconds, and may be absent."""
+
+import math
+import os
+
+from firstlight.backends.backend import Advance, Capacity, Executable, ProcessGroup, Target
+from firstlight.ir.program import Program
+from firstlight.ir.state import BLOCK_TOKENS, KvCache, RecurrentState
+
+
+def load(
+    program: Program,
+    target: Target,
+    kernels: dict[str, str],
+    capacity: Capacity,
+    advance: Advance = lambda _: None,
+    process_group: ProcessGroup | None = None,
+) -> Executable:
+    """Read the program's weights for the kernels chosen for its slots, telling `advance` of the bytes done."""
+    if target.backend == "cpu":
+        from firstlight.backends.cpu.tape import Tape
+
+        return Tape(program, target.threads, kernels, capacity, advance, process_group)
+    os.environ.update(target.variables)
+    from firstlight.backends.torch.executable import TorchExecutable
+
+    return TorchExecutable(program, target, kernels, capacity, advance, process_group)
+
+
+def block_bytes(target: Target, caches: list[KvCache]) -> int:
+    """The size of one block of a pool that holds these caches."""
+    if target.backend == "cpu":
+        from firstlight.backends.cpu import cache as native
+
+        return native.block_bytes(caches)
+    values = sum(2 * cache.heads * cache.dim for cache in caches)
+    return values * BLOCK_TOKENS * (1 if target.fp8_cache else target.float_bytes)
+
+
+def slot_bytes(target: Target, states: list[RecurrentState]) -> int:
+    if target.backend == "cpu":
+        from firstlight.backends.cpu import cache as native
+
+        return native.slot_bytes(states)
+    return 4 * sum(math.prod(state.shape) for state in states)

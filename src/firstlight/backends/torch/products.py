@@ -1,0 +1,97 @@
+"""Linear layers and experts, in ordinary PyTorch calls."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from firstlight.backends.chains import SILU
+from firstlight.backends.torch.elementwise import activated, from_function, gated
+from firstlight.backends.torch.runtime import DeviceMatrix, Eager, Launch, Runtime, Step
+from firstlight.ir import ops
+from firstlight.ir.activations import Activation, Function
+from firstlight.ir.weights import Encoding
+
+DEQUANTIZED_AT_ONCE = 1 << 24  # weights; bounds the memory that a quantized product borrows
+
+
+def _dequantized(matrix: DeviceMatrix, inputs: int) -> Tensor:
+    values = matrix.values.view(torch.float8_e4m3fn) if matrix.encoding is Encoding.FP8 else matrix.values
+    if matrix.encoding is Encoding.INT4:
+        values = torch.stack([values & 15, values >> 4], dim=-1).flatten(1)[:, :inputs].float() - 8
+    weights = values.float()
+    for grid, apply in ((matrix.zeros, weights.sub_), (matrix.scales, weights.mul_)):
+        if grid is not None:
+            apply(grid.repeat_interleave(matrix.group, 1)[:, :inputs])
+    return weights
+
+
+def product(x: Tensor, matrix: DeviceMatrix) -> Tensor:
+    if matrix.scales is None:
+        return functional.linear(x, matrix.values)
+    rows = max(1, DEQUANTIZED_AT_ONCE // x.shape[1])
+    parts = (_dequantized(matrix.rows(first, rows), x.shape[1]) for first in range(0, len(matrix.values), rows))
+    return torch.cat([functional.linear(x, weights.to(x.dtype)) for weights in parts], dim=1)
+
+
+def silu(runtime: Runtime, sums: Tensor, out: Tensor) -> None:
+    out.copy_(gated(Activation(Function.SILU), sums))
+
+
+def linear_from(op: ops.Linear, runtime: Runtime, multiply: Callable[[Tensor, DeviceMatrix], Tensor]) -> Launch:
+    """The op, from a bare product: this adds the bias, the activation and the residual."""
+    (matrix, bias), silu_gate = runtime.projections(op.projection), runtime.kernel(SILU, SILU)
+
+    def launch(step: Step) -> None:
+        if not step.rows(op.x):
+            return
+        sums, out = multiply(runtime.rows(op.x, step), matrix), runtime.rows(op.out, step)
+        sums = sums if bias is None else sums + bias
+        if op.residual:
+            torch.add(runtime.rows(op.residual, step), sums, out=out)
+        elif not op.projection.gated:
+            out.copy_(activated(op.activation, sums) if op.activation else sums)
+        elif op.activation.function is Function.SILU:
+            silu_gate(runtime, sums, out)
+        else:
+            out.copy_(gated(op.activation, sums))
+
+    return launch
+
+
+def linear(op: ops.Linear, runtime: Runtime) -> Launch:
+    return linear_from(op, runtime, product)
+
+
+def route(op: ops.Route, runtime: Runtime) -> Launch:
+    scales = runtime.vector(op.scales)
+
+    def routes(logits: Tensor) -> Tensor:
+        weights, choices = logits.softmax(1).topk(op.chosen, dim=1)
+        weights = weights / weights.sum(1, keepdim=True) if op.normalize else weights
+        return torch.cat([weights if scales is None else weights * scales[choices], choices], dim=1)
+
+    return from_function(op, runtime, routes)
+
+
+def experts(op: ops.Experts, runtime: Runtime) -> Launch:
+    """This waits for the device once a layer, to learn which experts are in use."""
+    ups, downs = runtime.projections(*op.ups), runtime.projections(*op.downs)
+
+    def project(x: Tensor, weights: tuple[DeviceMatrix, Tensor | None], expert: int) -> Tensor:
+        (matrix, bias), outputs = weights, len(weights[0].values) // op.ups.count
+        sums = product(x, matrix.rows(expert * outputs, outputs))
+        return sums if bias is None else sums + bias[expert * outputs :][:outputs]
+
+    def launch(step: Step) -> None:
+        x, out = runtime.rows(op.x, step), runtime.rows(op.out, step)
+        weights, choices = (half.flatten() for half in runtime.rows(op.routes, step).chunk(2, dim=1))
+        counts = choices.long().bincount(minlength=op.ups.count).tolist()
+        out.copy_(runtime.rows(op.residual, step)) if op.residual else out.zero_()
+        for expert, pairs in enumerate(choices.argsort().split(counts)):
+            if len(pairs):
+                inner = gated(op.activation, project(x[pairs // op.chosen], ups, expert)).to(x.dtype)
+                out.index_add_(0, pairs // op.chosen, project(inner, downs, expert) * weights[pairs, None])
+
+    return Eager(launch)

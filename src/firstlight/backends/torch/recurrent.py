@@ -1,0 +1,108 @@
+"""The ops with a recurrent state, in ordinary PyTorch calls.
+
+A sequence's tokens are cut into pieces, which end wherever the state must be saved. Pieces of one length run together.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from firstlight.backends.torch.elementwise import activated
+from firstlight.backends.torch.runtime import Eager, Launch, Runtime, Step
+from firstlight.ir import ops
+from firstlight.ir.batch import NO_SLOT, Batch
+from firstlight.ir.state import RecurrentState
+
+PIECE_TOKENS = 64  # the delta rule's work within a piece grows with the square of this
+PIECES_AT_ONCE = 32  # bounds the memory that copies of the state borrow
+
+
+class _Pieces(NamedTuple):
+    rows: Tensor  # [pieces, tokens]
+    sources: Tensor
+    slots: Tensor
+    saving: Tensor  # the pieces after which the state is saved
+    saves: Tensor  # and where
+
+
+def _rounds(batch: Batch) -> Iterator[tuple[int, list[tuple[int, int, int, int]]]]:
+    """Each round's length, and its pieces: first row, source, slot and save. A sequence's pieces come in order."""
+    rounds: dict[tuple[int, int], list[tuple[int, int, int, int]]] = defaultdict(list)
+    for sequence, (source, slot) in enumerate(zip(batch.state_sources, batch.state_slots, strict=True)):
+        first, end = batch.starts[sequence : sequence + 2].tolist()
+        saved = first + 1 + np.flatnonzero(batch.state_saves[first:end] != NO_SLOT)
+        for turn, stop in enumerate(sorted({*range(first + PIECE_TOKENS, end, PIECE_TOKENS), *saved.tolist(), end})):
+            rounds[turn, stop - first].append((first, source, slot, batch.state_saves[stop - 1]))
+            first, source = stop, slot
+    for (_, length), pieces in sorted(rounds.items()):
+        for first in range(0, len(pieces), PIECES_AT_ONCE):
+            yield length, pieces[first : first + PIECES_AT_ONCE]
+
+
+def _pieces(runtime: Runtime, step: Step) -> list[_Pieces]:
+    if _Pieces not in step.shared:
+        step.shared[_Pieces] = []
+        for length, pieces in _rounds(step.batch):
+            firsts, sources, slots, saves = np.array(pieces, np.int64).T
+            saving = np.flatnonzero(saves != NO_SLOT)
+            arrays = firsts[:, None] + np.arange(length), sources, slots, saving, saves[saving]
+            step.shared[_Pieces].append(_Pieces(*map(runtime.upload, arrays)))
+    return cast(list[_Pieces], step.shared[_Pieces])
+
+
+def _scan(runtime: Runtime, state: RecurrentState, advance: Callable[[Step, Tensor, Tensor], Tensor]) -> Launch:
+    """`advance(step, rows, before)` writes the outputs of some pieces, and returns the state after each."""
+
+    def launch(step: Step) -> None:
+        stored = runtime.states[state]
+        for pieces in _pieces(runtime, step):
+            is_fresh = (pieces.sources == NO_SLOT).view(-1, *[1] * len(state.shape))
+            stored[pieces.slots] = after = advance(step, pieces.rows, stored[pieces.sources].masked_fill_(is_fresh, 0))
+            stored[pieces.saves] = after[pieces.saving]
+
+    return Eager(launch)
+
+
+def convolve(op: ops.Convolve, runtime: Runtime) -> Launch:
+    weights = cast(Tensor, runtime.vector(op.weights)).view(op.taps, -1)
+
+    def advance(step: Step, rows: Tensor, history: Tensor) -> Tensor:
+        recent, count = torch.cat([history, runtime.rows(op.x, step)[rows]], dim=1), rows.shape[1]
+        sums = recent[:, :count] * weights[0]
+        for tap in range(1, op.taps):
+            sums.addcmul_(recent[:, tap : tap + count], weights[tap])
+        runtime.rows(op.out, step)[rows] = activated(op.activation, sums)
+        return recent[:, count:]
+
+    return _scan(runtime, op.state, advance)
+
+
+def delta_rule(op: ops.DeltaRule, runtime: Runtime) -> Launch:
+    """A token's correction depends on those before it in its piece, so a triangular solve finds them all at once."""
+    heads, key_heads = op.betas.width, op.keys.width // op.key_dim
+
+    def advance(step: Step, rows: Tensor, state: Tensor) -> Tensor:
+        def by_head(value: Tensor, count: int) -> Tensor:
+            return torch.repeat_interleave(value[rows].unflatten(2, (count, -1)).transpose(1, 2), heads // count, 1)
+
+        queries, keys = (by_head(runtime.rows(value, step), key_heads) for value in (op.queries, op.keys))
+        values, log_decays, betas = (
+            by_head(runtime.rows(item, step), heads) for item in (op.values, op.log_decays, op.betas)
+        )
+        # Sums over each span of tokens. Differences of one running sum would lose small decays after a large one.
+        between = log_decays.expand(-1, -1, -1, rows.shape[1]).tril(-1).cumsum(2).exp().tril()
+        since_start = log_decays.cumsum(2).exp()
+        corrections = betas * (values - since_start * (keys @ state))
+        if rows.shape[1] > 1:
+            coupling = betas * between * (keys @ keys.mT)
+            corrections = torch.linalg.solve_triangular(coupling, corrections, upper=False, unitriangular=True)
+        out = since_start * (queries @ state) + (between * (queries @ keys.mT)) @ corrections
+        runtime.rows(op.out, step)[rows] = out.transpose(1, 2).flatten(2)
+        after: Tensor = state * since_start[:, :, -1:] + (keys.mT * between[:, :, -1:]) @ corrections
+        return after
+
+    return _scan(runtime, op.state, advance)

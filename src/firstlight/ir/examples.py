@@ -1,0 +1,36 @@
+"""Random weights and inputs, from which ops make the examples that their kernels are probed on."""
+
+import numpy as np
+from numpy.random import Generator
+
+from firstlight.ir.floats import BFLOAT16, FLOAT8, Array
+from firstlight.ir.weights import Codes, Encoding, Matrix, Vector
+
+
+def numbers(random: Generator, *shape: int) -> Array:
+    """Values that every compute type holds exactly, so that only a kernel's own rounding shows."""
+    values: Array = random.integers(-96, 97, shape, np.int8) / np.float32(64)
+    return values
+
+
+def random_vector(random: Generator, length: int) -> Vector:
+    values = numbers(random, length)
+    return Vector(length, lambda: values)
+
+
+def random_matrix(
+    random: Generator, outputs: int, inputs: int, encoding: str = "float", group: int = 0, zeros: bool = False
+) -> Matrix:
+    """A group of 0 gives quantized weights one scale an output."""
+    kind = Encoding(encoding)
+    if kind is Encoding.FLOAT:
+        codes = Codes((numbers(random, outputs, inputs) / 16).astype(BFLOAT16))
+        return Matrix(outputs, inputs, lambda: codes)
+    matrix = Matrix(outputs, inputs, lambda: codes, kind, group or inputs, zeros and kind is not Encoding.FP8)
+    values: Array = random.integers(0, 256, (outputs, matrix.stored_columns(inputs)), np.uint8)
+    largest, grid = {Encoding.FP8: 512, Encoding.INT8: 128, Encoding.INT4: 8}[kind], (outputs, matrix.groups)
+    if kind is not Encoding.INT4:
+        values = (values - (values & 127 == 127)).view(FLOAT8) if kind is Encoding.FP8 else values.view(np.int8)
+    points = random.integers(-largest, largest, grid).astype(np.float32) if matrix.has_zeros else None
+    codes = Codes(values, random.uniform(0.5, 2, grid).astype(np.float32) / (4 * largest), points)
+    return matrix

@@ -1,0 +1,104 @@
+"""Ops that carry a state of fixed size from each token to the next. They read and write float32."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from firstlight.ir.activations import IDENTITY, Activation
+from firstlight.ir.batch import Batch
+from firstlight.ir.evaluation import Evaluation
+from firstlight.ir.examples import random_vector
+from firstlight.ir.floats import Array
+from firstlight.ir.ops.base import Op, Shape
+from firstlight.ir.state import RecurrentState
+from firstlight.ir.values import Value
+from firstlight.ir.weights import Vector
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve(Op):
+    """A causal convolution of each column by itself, and then the activation.
+
+    `weights` is [taps, width], oldest first. The state is the last inputs, [taps - 1, width].
+    """
+
+    name = "convolve"
+    shapes = ({"activation": "silu"}, {"width": 75, "taps": 3})
+    x: Value
+    weights: Vector
+    taps: int
+    state: RecurrentState
+    out: Value
+    activation: Activation = IDENTITY
+
+    def reference(self, run: Evaluation) -> Array:
+        weights = self.weights.read().reshape(self.taps, -1)
+
+        def advance(history: Array, row: int) -> tuple[Array, Array]:
+            recent = np.concatenate([history, run[self.x][row : row + 1]])
+            return recent[1:], (recent * weights).sum(0)
+
+        return self.activation(run.scan(self.state, advance))
+
+    @property
+    def shape(self) -> Shape:
+        return {"width": 512 + self.x.width % 512, "taps": self.taps, "activation": self.activation.name}
+
+    @classmethod
+    def example(cls, random: Generator, width: int = 512, taps: int = 4, activation: str = "identity") -> list[Op]:
+        weights, state = random_vector(random, taps * width), RecurrentState((taps - 1, width))
+        return [cls(Value(width), weights, taps, state, Value(width), Activation.named(activation))]
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule(Op):
+    """The gated delta rule. For each value head, with a state S of [key_dim, value_dim], each token does
+
+        S *= exp(log_decay);  S += outer(key, beta * (value - key . S));  out = query . S
+
+    Neighbouring value heads share a head of the queries and keys.
+    """
+
+    name = "delta_rule"
+    shapes = ({}, {"key_dim": 24, "value_dim": 72, "group": 1})
+    queries: Value
+    keys: Value
+    values: Value
+    log_decays: Value  # one a value head
+    betas: Value  # likewise
+    state: RecurrentState
+    key_dim: int
+    out: Value
+
+    def reference(self, run: Evaluation) -> Array:
+        heads = self.betas.width
+        queries, keys = (
+            np.repeat(x.reshape(len(x), -1, self.key_dim), heads * self.key_dim // x.shape[1], axis=1)[:, :, None]
+            for x in (run[self.queries], run[self.keys])
+        )
+
+        def advance(state: Array, row: int) -> tuple[Array, Array]:
+            state = state * np.exp(run[self.log_decays][row])[:, None, None]
+            error = run[self.values][row].reshape(heads, 1, -1) - keys[row] @ state
+            state += keys[row].swapaxes(1, 2) * (run[self.betas][row][:, None, None] * error)
+            return state, queries[row] @ state
+
+        return run.scan(self.state, advance)
+
+    @property
+    def shape(self) -> Shape:
+        heads, key_dim, value_dim = self.state.shape
+        return {"key_dim": key_dim, "value_dim": value_dim, "group": heads * key_dim // self.keys.width}
+
+    @classmethod
+    def example(cls, random: Generator, key_dim: int = 128, value_dim: int = 128, group: int = 2) -> list[Op]:
+        heads = 2 * group
+        inputs = Value(2 * key_dim), Value(2 * key_dim), Value(heads * value_dim), Value(heads), Value(heads)
+        return [cls(*inputs, RecurrentState((heads, key_dim, value_dim)), key_dim, Value(heads * value_dim))]
+
+    def adapt(self, batch: Batch, random: Generator) -> None:
+        inputs = batch.inputs
+        inputs["keys"] /= np.float32(1.5 * self.key_dim**0.5)  # no longer than 1, or the state grows without end
+        inputs["log_decays"] = -random.lognormal(-2, 2, inputs["betas"].shape).astype(np.float32)
+        inputs["betas"] = random.random(inputs["betas"].shape, np.float32)

@@ -1,0 +1,1 @@
+"""Rewrites of a program, from what a model states to what a rank runs."""

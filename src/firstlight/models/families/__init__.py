@@ -1,0 +1,39 @@
+"""The families, a file each. A file defines `Network`, and is imported only when a model needs it."""
+
+import importlib
+
+from firstlight.checkpoint.config import Config
+from firstlight.errors import Cause, StartError
+from firstlight.models.layers.decoder import Decoder
+
+# A file, and its architectures with their model_type. A config that names no architecture is found by the latter.
+FAMILIES = [
+    ("llama", {"LlamaForCausalLM": "llama", "MistralForCausalLM": "mistral", "Qwen2ForCausalLM": "qwen2"}),
+    ("qwen3", {"Qwen3ForCausalLM": "qwen3", "Qwen3MoeForCausalLM": "qwen3_moe"}),
+    ("qwen3", {"Qwen3VLForConditionalGeneration": "qwen3_vl"}),
+    ("qwen3_5", {"Qwen3_5ForConditionalGeneration": "qwen3_5", "Qwen3_5ForCausalLM": "qwen3_5_text"}),
+    ("qwen3_5", {"Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe", "Qwen3_5MoeForCausalLM": "qwen3_5_moe_text"}),
+    ("gemma4", {"Gemma4ForConditionalGeneration": "gemma4", "Gemma4ForCausalLM": "gemma4_text"}),
+    ("gemma4", {"Gemma4UnifiedForConditionalGeneration": "gemma4_unified"}),
+    ("gemma4", {"Gemma4UnifiedForCausalLM": "gemma4_unified_text"}),
+    ("gpt_oss", {"GptOssForCausalLM": "gpt_oss"}),
+    ("granite", {"GraniteForCausalLM": "granite", "GraniteMoeHybridForCausalLM": "granitemoehybrid"}),
+]
+
+
+def read_network(config: Config) -> Decoder:
+    files = {architecture: file for file, types in FAMILIES for architecture in types}
+    named, model_type = config.optional("architectures", list[str]) or [], config.get("model_type", "")
+    by_type = [architecture for _, types in FAMILIES for architecture, own in types.items() if own == model_type]
+    for architecture in named or by_type:
+        if architecture in files:
+            network: Decoder = importlib.import_module(f"{__name__}.{files[architecture]}").Network(
+                architecture, config
+            )
+            return network
+    what = ", ".join(named) or model_type or "not named in its config.json"
+    fix = f"choose a model of these architectures: {', '.join(files)}"
+    if config.values.get("auto_map"):
+        message = f"This model ({what}) needs code from its checkpoint, which firstlight never runs."
+        raise StartError(Cause.REMOTE_CODE_REQUIRED, message, fix)
+    raise StartError(Cause.ARCHITECTURE_UNSUPPORTED, f"firstlight cannot run this model's architecture: {what}.", fix)

@@ -1,0 +1,71 @@
+"""Granite, without Mamba layers: Llama with four multipliers. Granite 4.0 has a shared MLP, and may have experts."""
+
+import dataclasses
+
+from firstlight.checkpoint.config import Config
+from firstlight.ir.activations import Activation
+from firstlight.models.layers.attention import attend, read_heads, rotate, write_cache
+from firstlight.models.layers.builder import Module
+from firstlight.models.layers.decoder import GLOBAL, Decoder
+from firstlight.models.layers.feed_forward import Mixture, experts, gated_mlp, read_function, read_mixture, route
+from firstlight.models.layers.linear import linear, linears
+from firstlight.models.layers.rotary import read_rotary
+from firstlight.models.layers.sharding import Features
+from firstlight.models.layers.tensor import Tensor
+
+
+class Network(Decoder):
+    def __init__(self, architecture: str, whole: Config) -> None:
+        super().__init__(architecture, whole)
+        config, self.is_hybrid = self.config, architecture == "GraniteMoeHybridForCausalLM"
+        config.require("normalization_function", "rmsnorm")
+        config.require("position_embedding_type", "rope", *["nope"] * self.is_hybrid)
+        config.require("per_layer_config", {})
+        config.require("is_causal", True)
+        listed = config.optional("layer_types", list[str]) or config.optional("layers_block_type", list[str])
+        if self.is_hybrid and not set(listed or ["mamba"]) <= {"attention", GLOBAL}:
+            raise config.unsupported("layer_types", "Granite only without Mamba layers")
+        self.function, self.bias = read_function(config, "hidden_act", "silu"), config.get("attention_bias", False)
+        self.queries, self.keys = read_heads(config)
+        rotary = read_rotary(config, self.keys.size)
+        has_rope = not self.is_hybrid or config.values.get("position_embedding_type") == "rope"
+        self.rotary, self.positions = rotary if has_rope else None, rotary.max_positions
+        sizes = "num_local_experts", "num_experts_per_tok", "intermediate_size"
+        is_sparse = self.is_hybrid and config.get("num_local_experts", 0) > 0
+        self.mixture = read_mixture(config, *sizes, Activation(self.function)) if is_sparse else None
+
+    def forward(self, model: Module) -> Tensor:
+        damping = self.config.positive("residual_multiplier", 1)
+        x = self.embed(model) * self.config.positive("embedding_multiplier", 1)
+        for _, layer in model.layers.each_layer(self.layers):
+            x = x + self.attention(layer.self_attn, self.norm(layer.input_layernorm, x)) * damping
+            x = x + self.feed_forward(layer, self.norm(layer.post_attention_layernorm, x)) * damping
+        # Scaled before the output layer, whose result then goes straight to the sampler, and can be screened.
+        return self.logits(model, self.norm(model.norm, x) / self.config.positive("logits_scaling", 1))
+
+    def attention(self, attention: Module, x: Tensor) -> Tensor:
+        q = linear(attention.q_proj, x, self.queries, self.bias)
+        k, v = (linear(module, x, self.keys, self.bias) for module in (attention.k_proj, attention.v_proj))
+        if self.rotary:
+            q, k = rotate(q, self.rotary), rotate(k, self.rotary)
+        mixed = attend(q, write_cache(k, v), scale=self.config.positive("attention_multiplier", 1))
+        return linear(attention.o_proj, mixed, self.hidden, self.bias)
+
+    def feed_forward(self, layer: Module, x: Tensor) -> Tensor:
+        config = self.config
+        if not self.is_hybrid:
+            return gated_mlp(
+                layer.mlp, x, config.count("intermediate_size"), self.function, config.get("mlp_bias", False)
+            )
+        inner = Features(config.count("shared_intermediate_size", 1024))
+        gate, up = linears(layer.shared_mlp.input_linear, x, inner, inner)
+        shared = linear(layer.shared_mlp.output_linear, gate.apply(self.function) * up, self.hidden)
+        return shared + self.sparse(layer.block_sparse_moe, x, self.mixture) if self.mixture else shared
+
+    def sparse(self, block: Module, x: Tensor, mixture: Mixture) -> Tensor:
+        if block.builder.weights.has(block.router.weight.path):  # the names that transformers 5 has in memory
+            router, block = block.router, block.experts
+        else:
+            router = block.router.layer
+            mixture = dataclasses.replace(mixture, stacks=("input_linear.weight", "output_linear.weight"))
+        return experts(block, x, route(linear(router, x, mixture.experts, precise=True), mixture), mixture)

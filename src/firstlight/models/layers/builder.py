@@ -1,0 +1,78 @@
+"""Collects the ops of one forward pass, for one rank of a tensor-parallel group."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from firstlight.checkpoint.weights import Weights
+from firstlight.ir import ops
+from firstlight.ir.program import Program
+from firstlight.ir.values import Value
+from firstlight.ir.weights import Matrix, Vector
+from firstlight.models.layers.rotary import Rotary
+from firstlight.models.layers.sharding import Split
+
+
+class Builder:
+    """With `rounds_to_fp8`, projections are quantized as they load."""
+
+    def __init__(self, weights: Weights, rank: int = 0, ranks: int = 1, rounds_to_fp8: bool = False) -> None:
+        self.weights, self.rank, self.ranks, self.rounds_to_fp8 = weights, rank, ranks, rounds_to_fp8
+        self.program = Program([])
+        self.picture_levels = 0  # how many sets of features a picture brings
+        self.layer_starts: list[int] = []  # the index of each layer's first op
+        self.splits: dict[Split, None] = {}  # every way in which the model shares columns among ranks
+        self.rotaries: dict[Rotary, str] = {}  # and the inputs that hold their angles
+        self.tables: dict[str, Matrix] = {}  # the embeddings, which an output layer may share
+        self._product_inputs: dict[tuple[Value, bytes], Value] = {}
+
+    def emit(self, op: ops.Op) -> None:
+        self.program.ops.append(op)
+
+    def input(self, name: str, width: int, float32: bool = True) -> Value:
+        return self.program.inputs.setdefault(name, Value(width, float32))
+
+    def own(self, split: Split) -> range:
+        """This rank's columns."""
+        self.splits[split] = None
+        units = split.own(self.rank, self.ranks)
+        return range(units.start * split.size, units.stop * split.size)
+
+    def product_input(self, x: Value, order: bytes = b"") -> Value:
+        """x in the compute type, and in the order of a matrix's columns. Products of one input share the result."""
+        if not x.float32 and not order:
+            return x
+        if (x, order) not in self._product_inputs:
+            out = Value(x.width, False, x.selected)
+            places = Vector(x.width, lambda: np.frombuffer(order, np.int32).astype(np.float32))
+            self.emit(ops.Reorder(self.product_input(x), places, out) if order else ops.Cast(x, out))
+            self._product_inputs[x, order] = out
+        return self._product_inputs[x, order]
+
+
+@dataclass(frozen=True)
+class Module:
+    """A place in the checkpoint, spelled as in PyTorch: `model.layers[3].self_attn.q_proj`."""
+
+    builder: Builder
+    path: str = ""
+
+    def __getitem__(self, name: int | str) -> "Module":
+        return Module(self.builder, f"{self.path}.{name}" if self.path else str(name))
+
+    def __getattr__(self, name: str) -> "Module":
+        return self[name]
+
+    def vector(self, *shape: int) -> Vector:
+        return self.builder.weights.vector(self.path, *shape)
+
+    def skip(self) -> None:
+        """Accept that the checkpoint may have tensors here that go unused."""
+        self.builder.weights.dismiss(f"{self.path}.")
+
+    def each_layer(self, count: int) -> Iterator[tuple[int, "Module"]]:
+        """A pipeline may be cut before any of them."""
+        for index in range(count):
+            self.builder.layer_starts.append(len(self.builder.program.ops))
+            yield index, self[index]

@@ -1,0 +1,101 @@
+"""Linear layers and embeddings: they find their weights, take this rank's slices, and add the collectives."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from firstlight.errors import Cause, StartError
+from firstlight.ir import ops
+from firstlight.ir.values import Value
+from firstlight.ir.weights import Indices, Matrix, Projection
+from firstlight.models.layers.builder import Builder, Module
+from firstlight.models.layers.sharding import Features, Split
+from firstlight.models.layers.tensor import Tensor
+
+
+def _stored(module: Module, outputs: int, inputs: int, transposed: bool) -> Matrix:
+    weights = module.builder.weights
+    if transposed:
+        return weights.table(module.weight.path, inputs, outputs).transposed()
+    return weights.linear(module.path, outputs, inputs)
+
+
+def _finished(builder: Builder, matrix: Matrix, precise: bool) -> Matrix:
+    return matrix.as_float() if precise else matrix.as_fp8() if builder.rounds_to_fp8 else matrix
+
+
+def _own_rows(builder: Builder, splits: Sequence[Split], interleaved: bool) -> list[Indices]:
+    if not interleaved:
+        starts = np.cumsum([0, *(split.count * split.size for split in splits)]).tolist()
+        return [
+            range(first + own.start, first + own.stop)
+            for first, own in zip(starts, map(builder.own, splits), strict=False)
+        ]
+    own, size = builder.own(splits[0]), splits[0].size
+    if size == 1:
+        return [
+            range(own.start * len(splits) + part, own.stop * len(splits), len(splits)) for part in range(len(splits))
+        ]
+    heads, within = np.divmod(np.array(own), size)
+    return [(heads * len(splits) + part) * size + within for part in range(len(splits))]
+
+
+def column_parallel(
+    module: Module,
+    inputs: int,
+    splits: Sequence[Split],
+    bias: bool = False,
+    *,
+    interleaved: bool = False,
+    transposed: bool = False,
+    precise: bool = False,
+) -> list[Projection]:
+    """This rank's outputs of each part of a matrix. The parts lie side by side, or else take turns head by head."""
+    builder, outputs = module.builder, sum(split.count * split.size for split in splits)
+    matrix, biases = _stored(module, outputs, inputs, transposed), [module.bias.vector(outputs)] if bias else []
+    return [
+        Projection((_finished(builder, matrix.rows(own), precise),), tuple(vector.part(own) for vector in biases))
+        for own in _own_rows(builder, splits, interleaved)
+    ]
+
+
+def row_parallel(
+    module: Module, split: Split, outputs: int, bias: bool = False, *, transposed: bool = False
+) -> Projection:
+    """This rank's inputs of a matrix. The ranks' results are to be summed, so only the first has the bias."""
+    builder, matrix = module.builder, _stored(module, outputs, split.count * split.size, transposed)
+    if matrix.order and builder.ranks > 1:
+        message = "This checkpoint scatters each group's weights (desc_act), so its layers cannot be split."
+        raise StartError(Cause.TENSOR_PARALLEL_INDIVISIBLE, message, "split by layers, with --pipeline-parallel-size")
+    biases = (module.bias.vector(outputs),) if bias and builder.rank == 0 else ()
+    return Projection((_finished(builder, matrix.columns(builder.own(split)), False),), biases)
+
+
+def product(x: Tensor, projection: Projection, split: Split | None = None) -> Tensor:
+    out = Value(projection.outputs, selected=x.value.selected)
+    x.builder.emit(ops.Linear(x.builder.product_input(x.value, projection.matrices[0].order), projection, out))
+    return Tensor(x.builder, out, split)
+
+
+def linear(module: Module, x: Tensor, outputs: int | Split, bias: bool = False, *, precise: bool = False) -> Tensor:
+    """Ranks share outputs that are Heads or Features. A `precise` layer, such as a router, stays in floats."""
+    if not isinstance(outputs, int):
+        return product(x, column_parallel(module, x.width, [outputs], bias, precise=precise)[0], outputs)
+    if x.split:
+        return product(x, row_parallel(module, x.split, outputs, bias)).summed()
+    matrix = _finished(x.builder, _stored(module, outputs, x.width, False), precise)
+    return product(x, Projection((matrix,), (module.bias.vector(outputs),) if bias else ()))
+
+
+def linears(module: Module, x: Tensor, *splits: Split, bias: bool = False, interleaved: bool = False) -> list[Tensor]:
+    """Several layers that the checkpoint stores as one matrix."""
+    parts = column_parallel(module, x.width, splits, bias, interleaved=interleaved)
+    return [product(x, part, split) for part, split in zip(parts, splits, strict=True)]
+
+
+def embedding(module: Module, vocabulary: int, width: int) -> Tensor:
+    builder = module.builder
+    tokens, out = builder.own(Features(vocabulary)), Value(width)
+    table = builder.tables[module.path] = builder.weights.table(module.weight.path, vocabulary, width).rows(tokens)
+    builder.emit(ops.Embed(table, tokens.start, len(tokens), out))
+    return Tensor(builder, out).summed()

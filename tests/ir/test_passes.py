@@ -1,0 +1,73 @@
+"""The passes, on the programs of real families."""
+
+from collections import Counter
+
+import pytest
+
+from firstlight.backends.backend import Target
+from firstlight.checkpoint.config import Config
+from firstlight.checkpoint.files import read_json
+from firstlight.ir import ops
+from firstlight.ir.passes.buffers import buffers_of, plan_buffers
+from firstlight.ir.state import KvCache
+from firstlight.models.layers.sharding import Shard
+from firstlight.models.model import Model, Source
+from support.families import FAMILIES
+
+
+def programs(folder, shard=None, backend="cpu", **config):
+    source = Source(folder, Config(read_json(folder / "config.json") | config), has_weights=False)
+    return Model(source).programs_of(shard or Shard(), Target(backend))
+
+
+def test_a_layer_of_qwen3_fuses_into_eight_kernels(tiny):
+    kernels = [op.name for op in programs(tiny)[0].ops if op.has_kernel]
+    layer = ["norm", "linear", "rope", "attention", "linear", "norm", "linear", "linear"]
+    assert kernels[:17] == ["embed", *layer, *layer]
+    assert Counter(kernels[17:]) == Counter([*layer, "select", "select", "norm", "linear", "sample"])
+
+
+def test_after_the_last_attention_only_the_rows_that_need_logits_go_on(tiny):
+    program = programs(tiny)[0]
+    last = max(index for index, op in enumerate(program.ops) if isinstance(op, ops.Attention))
+    assert all(op.result.selected for op in program.ops[last + 1 : -1])
+    assert not any(op.result.selected for op in program.ops[: last + 1])
+
+
+def test_a_pattern_is_fused_only_where_the_back_end_has_its_kernel(family):
+    native, gpu = ({op.name for op in programs(family("qwen3.5 text"), backend=name)[0].ops} for name in ("cpu", "gpu"))
+    assert (native - gpu, {"rotate", "write_cache"} <= gpu - native) == ({"rope"}, True)
+
+
+def test_memory_does_not_grow_with_the_layers(tiny):
+    few, many = (programs(tiny, num_hidden_layers=count, layer_types=None)[0] for count in (3, 30))
+    assert len(buffers_of(plan_buffers(few))) == len(buffers_of(plan_buffers(many)))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("shard", [Shard(), Shard(1, 2, 1, 3)])
+def test_every_read_finds_its_value_still_in_its_buffer(family, name, shard):
+    for program in programs(family(name), shard):
+        places = plan_buffers(program)
+        owners = {value: value for value in places}
+        held = {places[value].buffer: value for value in program.inputs.values()}
+        for op in program.ops:
+            assert all(held[places[value].buffer] is owners[value] for value in op.reads)
+            if isinstance(op, ops.Slice):
+                owners[op.out] = owners[op.x]
+            elif op.result:
+                shared = {
+                    field for field, value in op.operands.items() if places[value].buffer is places[op.result].buffer
+                }
+                assert shared <= set(op.in_place)
+                held[places[op.result].buffer] = op.result
+        assert all(held[places[value].buffer] is owners[value] for value in program.outputs.values())
+
+
+def test_a_later_stage_writes_its_own_copy_of_a_shared_cache(family):
+    first, second = (programs(family("gemma4 edge"), Shard(0, 1, stage, 2))[0] for stage in (0, 1))
+    sent, received = (
+        [op for op in item.ops if isinstance(op, kind)] for item, kind in ((first, ops.Send), (second, ops.Receive))
+    )
+    assert [op.x.width for op in sent] == [op.out.width for op in received]
+    assert {op.cache for op in second.ops if isinstance(op, ops.WriteCache)} == set(second.parts(KvCache))

@@ -1,0 +1,187 @@
+"""The families beyond Llama's layers, against transformers. Run with -s to see the ratios."""
+
+import json
+
+import numpy as np
+import pytest
+
+from firstlight import LLM, RequestError, SamplingParams, StartError
+from firstlight.backends.backend import Target
+from firstlight.ir.floats import quantize_rows
+from firstlight.ir.ops import Experts
+from firstlight.ir.weights import Encoding
+from firstlight.models import model
+from firstlight.models.layers.sharding import Shard
+from support import checkpoints
+from support.accuracy import TEXTS, Judge, random_prompts
+from support.families import FAMILIES, FULL, SLIDING, write_family
+from support.kernels import ALL, NATIVE, tiers
+from support.pictures import PictureJudge, asking, data_url, encoded, noise
+from support.quantizers import write_awq, write_gptq
+from support.same_bits import fingerprint
+
+PROMPTS = random_prompts([5, 70, 300], least=6)
+NO_PICTURES = {"logit_bias": {4: -100, 330: -100}}  # transformers would take these tokens for a picture's
+
+
+def judge_of(folder):
+    has_tower = "vision_config" in json.loads((folder / "config.json").read_text())
+    return Judge(folder, "AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM")
+
+
+def check(folder, reference=None, **settings):
+    llm = LLM(folder, max_num_batched_tokens=100, **settings)
+    print(ratios := judge_of(reference or folder).check(llm, PROMPTS, **NO_PICTURES))
+    return max(ratios.values())
+
+
+def answer(folder, **settings):
+    params = SamplingParams(seed=0, max_tokens=8, logprobs=1, ignore_eos=True)
+    return fingerprint(LLM(folder, **settings).generate(PROMPTS[1], params, use_tqdm=False)[0])
+
+
+@pytest.mark.parametrize("kernel", tiers(ALL))
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_accuracy_bound(family, name, kernel):
+    check(family(name), kernels=kernel)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_float32_leaves_no_room_for_a_wrong_detail(family, name):
+    assert check(family(name), dtype="float32") < 0.01
+
+
+@pytest.mark.parametrize("kernel", [ALL[0], *(pytest.param(name, marks=pytest.mark.slow) for name in ALL[1:])])
+def test_the_trained_granite(granite, kernel):
+    print(Judge(granite).check(LLM(granite, kernels=kernel), TEXTS, new_tokens=20))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma4 edge", "gpt-oss"])
+def test_a_program_runs_without_fusion(family, name, monkeypatch):
+    monkeypatch.setattr(model, "has_fused_kernel", lambda *_: False)
+    check(family(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "stages"),
+    [
+        ("qwen3.5 moe", 2, 1),
+        ("gemma4 edge", 2, 2),  # the second stage reads the first one's caches
+        ("gpt-oss", 2, 1),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("qwen3.5", 4, 1),
+                ("qwen3.5", 1, 4),
+                ("gemma4 edge", 1, 4),
+                ("gemma4 moe", 2, 2),
+                ("granite4", 2, 2),
+            ]
+        ),
+    ],
+)
+def test_sharded(family, name, tensor, stages):
+    check(family(name), tensor_parallel_size=tensor, pipeline_parallel_size=stages)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma4 edge", "gpt-oss", "granite4"])
+@pytest.mark.parametrize("form", ["fp8", "int4"])
+def test_quantized_weights(family, name, form, tmp_path):
+    if form == "fp8":
+        check(*checkpoints.write_fp8(family(name), tmp_path, "block"))
+    else:
+        check(*(write_awq if name == "qwen3.5 moe" else write_gptq)(family(name), tmp_path, 8))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma4 moe", "gpt-oss", "granite4 moe, no rope"])
+def test_rounding_to_fp8_while_loading_spares_routers_and_embeddings(family, name):
+    plain, rounded = (LLM(family(name), quantization=form) for form in (None, "fp8"))
+    experts = [
+        next(op for op in llm._intake._model.programs_of(Shard(), Target())[0].ops if isinstance(op, Experts))
+        for llm in (plain, rounded)
+    ]
+    for side in ("ups", "downs"):
+        for exact, ours in zip(*(getattr(op, side).describe(7).matrices for op in experts), strict=True):
+            codes, scales = quantize_rows(exact.dequantize())
+            np.testing.assert_array_equal(ours.dequantize(), codes.astype(np.float32) * scales)
+    decoder = rounded._intake._model.programs_of(Shard(), Target())[0]
+    assert {matrix.outputs for matrix in decoder.matrices if matrix.encoding is Encoding.FLOAT} <= {1, 4, 8, 331}
+    assert rounded.generate(PROMPTS[1], use_tqdm=False)[0].finished
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 moe", "granite4 moe, no rope"])
+def test_experts_under_the_names_that_transformers_has_in_memory(family, name, tmp_path):
+    stacked = write_family(tmp_path, name, original_format=False)
+    assert any(key.endswith("experts.gate_up_proj") for key in checkpoints.read_tensors(stacked))
+    assert answer(stacked) == answer(family(name))
+
+
+def test_stacked_experts_in_fp8(family, tmp_path):
+    import torch
+
+    tensors = checkpoints.read_tensors(family("gemma4 moe"))
+    exact = dict(tensors)
+    for key in [key for key in tensors if ".experts." in key]:
+        scales, spread = map(
+            torch.stack, zip(*(checkpoints.fp8_scales(part.float(), "block") for part in tensors[key]), strict=True)
+        )
+        codes = (tensors[key] / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+        tensors |= {key: codes, f"{key}_scale_inv": scales}
+        exact[key] = codes.float() * spread
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    folder = checkpoints.rewrite(family("gemma4 moe"), tmp_path / "fp8", tensors, quantization_config=settings)
+    check(folder, checkpoints.rewrite(family("gemma4 moe"), tmp_path / "exact", exact))
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [("qwen3.5", "mtp.fc.weight"), ("gemma4 edge", "model.language_model.layers.3.self_attn.k_proj.weight")],
+)
+def test_tensors_that_serving_does_not_use_are_skipped(family, name, extra, tmp_path):
+    tensors = checkpoints.read_tensors(family(name))
+    tensors[extra] = next(iter(tensors.values())).clone()
+    assert answer(checkpoints.rewrite(family(name), tmp_path / "more", tensors)) == answer(family(name))
+
+
+def test_gemma_4_configs_as_they_were_first_published(family, tmp_path):
+    folder = checkpoints.copy(family("gemma4 unified"), tmp_path / "old")
+    sizes = {"global_head_dim": 64, "num_global_key_value_heads": 1}
+    checkpoints.edit_json(folder / "config.json", drop=["per_layer_config", "rope_parameters"], **sizes)
+    assert answer(folder) == answer(family("gemma4 unified"))
+
+
+@pytest.mark.parametrize("kernel", [NATIVE[0], "torch.plain"])
+def test_qwen_3_5_with_pictures(family, kernel):
+    images = [[noise(131, 97)], [noise(50, 333, 1), noise(200, 110, 2)], []]
+    llm = LLM(
+        family("qwen3.5"), kernels=kernel, max_num_batched_tokens=37, dtype="auto" if kernel in NATIVE else "float32"
+    )
+    ratios = PictureJudge(family("qwen3.5")).check_pictures(llm, images)
+    assert kernel in NATIVE or max(ratios.values()) < 0.01
+
+
+def test_gemma_4_refuses_a_picture_and_says_why(family):
+    with pytest.raises(RequestError, match="serves Gemma4ForConditionalGeneration with only text") as refusal:
+        LLM(family("gemma4 edge")).chat(asking(data_url(encoded(noise(64, 64)))), use_tqdm=False)
+    assert refusal.value.status == 400
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("qwen3.5 text", "attn_output_gate", False),
+        ("qwen3.5 text", "output_gate_type", "sigmoid"),
+        ("qwen3.5 text", "hidden_act", "relu2"),
+        ("qwen3.5 text", "layer_types", [SLIDING, FULL] * 2),
+        ("gemma4 unified", "use_bidirectional_attention", "all"),
+        ("gemma4 unified", "attn_logit_softcapping", 50),
+        ("gemma4 unified", "per_layer_config", {"1": {"sliding_window": 4}}),
+        ("gemma4 unified", "num_kv_shared_layers", 3),
+        ("gpt-oss", "partial_rotary_factor", 0.5),
+        ("granite4", "layer_types", ["mamba", "attention"] * 2),
+        ("granite4", "position_embedding_type", "alibi"),
+    ],
+)
+def test_a_setting_that_is_not_honoured_is_refused_by_name(family, name, key, value):
+    with pytest.raises(StartError, match=key):
+        LLM(family(name), hf_overrides={key: value})
