@@ -143,6 +143,16 @@ def test_tensors_that_serving_does_not_use_are_skipped(family, name, extra, tmp_
     assert answer(checkpoints.rewrite(family(name), tmp_path / "more", tensors)) == answer(family(name))
 
 
+def test_gemma_3_configs_as_they_were_first_published(family, tmp_path):
+    folder = checkpoints.copy(family("gemma3"), tmp_path / "old")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    del text["rope_parameters"], text["layer_types"]
+    text |= {"rope_theta": 3000.0, "rope_local_base_freq": 50.0, "sliding_window_pattern": 2}
+    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    checkpoints.edit_json(folder / "config.json", text_config=text)
+    assert answer(folder) == answer(family("gemma3"))
+
+
 def test_gemma_4_configs_as_they_were_first_published(family, tmp_path):
     folder = checkpoints.copy(family("gemma4 unified"), tmp_path / "old")
     sizes = {"global_head_dim": 64, "num_global_key_value_heads": 1}
@@ -173,6 +183,8 @@ def test_gemma_4_refuses_a_picture_and_says_why(family):
         ("qwen3.5 text", "output_gate_type", "sigmoid"),
         ("qwen3.5 text", "hidden_act", "relu2"),
         ("qwen3.5 text", "layer_types", [SLIDING, FULL] * 2),
+        ("gemma3 text", "use_bidirectional_attention", True),
+        ("gemma3 text", "attn_logit_softcapping", 50),
         ("gemma4 unified", "use_bidirectional_attention", "all"),
         ("gemma4 unified", "attn_logit_softcapping", 50),
         ("gemma4 unified", "per_layer_config", {"1": {"sliding_window": 4}}),

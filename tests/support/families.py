@@ -20,6 +20,9 @@ QWEN_EXPERTS |= {"shared_expert_intermediate_size": 64}
 QWEN_TOWER = {"depth": 2, "hidden_size": 72, "num_heads": 2, "intermediate_size": 100, "out_hidden_size": 128}
 QWEN_TOWER |= {"num_position_embeddings": 49, "initializer_range": 0.08}
 GEMMA = SHAPE | {"head_dim": 32, "sliding_window": 21, "layer_types": [SLIDING, FULL] * 2}
+GEMMA3 = GEMMA | {"query_pre_attn_scalar": 45}
+GEMMA3_ROPES = {SLIDING: {"rope_theta": 50.0}, FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 3000.0}}
+GEMMA3_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 GEMMA4 = GEMMA | {"global_head_dim": 64, "final_logit_softcapping": 3.0}
 GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4_EDGE = GEMMA4 | {"vocab_size_per_layer_input": 331, "hidden_size_per_layer_input": 24}
@@ -47,6 +50,11 @@ FAMILIES = {
     "qwen3.5": ("Qwen3_5ForConditionalGeneration", _qwen(QWEN)),
     "qwen3.5 moe": ("Qwen3_5MoeForConditionalGeneration", _qwen(QWEN | QWEN_EXPERTS)),
     "qwen3.5 text": ("Qwen3_5ForCausalLM", QWEN | {"attention_bias": True, "linear_conv_kernel_dim": 3}),
+    "gemma3 text": ("Gemma3ForCausalLM", GEMMA3 | {"final_logit_softcapping": 3.0, "attention_bias": True}),
+    "gemma3": (
+        "Gemma3ForConditionalGeneration",
+        {"text_config": GEMMA3 | {"rope_parameters": GEMMA3_ROPES}, "vision_config": GEMMA3_TOWER},
+    ),
     "gemma4 edge": ("Gemma4ForConditionalGeneration", _gemma4(GEMMA4_EDGE)),
     "gemma4 moe": ("Gemma4ForConditionalGeneration", _gemma4(GEMMA4_LARGE | GEMMA4_EXPERTS)),
     "gemma4 unified": ("Gemma4UnifiedForCausalLM", GEMMA4_LARGE),

@@ -13,6 +13,7 @@ FAMILIES = [
     ("qwen3", {"Qwen3VLForConditionalGeneration": "qwen3_vl"}),
     ("qwen3_5", {"Qwen3_5ForConditionalGeneration": "qwen3_5", "Qwen3_5ForCausalLM": "qwen3_5_text"}),
     ("qwen3_5", {"Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe", "Qwen3_5MoeForCausalLM": "qwen3_5_moe_text"}),
+    ("gemma3", {"Gemma3ForCausalLM": "gemma3_text", "Gemma3ForConditionalGeneration": "gemma3"}),
     ("gemma4", {"Gemma4ForConditionalGeneration": "gemma4", "Gemma4ForCausalLM": "gemma4_text"}),
     ("gemma4", {"Gemma4UnifiedForConditionalGeneration": "gemma4_unified"}),
     ("gemma4", {"Gemma4UnifiedForCausalLM": "gemma4_unified_text"}),
