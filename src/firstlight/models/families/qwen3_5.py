@@ -31,7 +31,7 @@ FIXED: dict[str, tuple[object, ...]] = {
 
 
 class Network(Decoder):
-    defaults = {"head_dim": 256, "max_position_embeddings": 32768}
+    defaults = {"head_dim": 256, "max_position_embeddings": 32768, "shared_expert_intermediate_size": 512}
     skipped: tuple[str, ...] = ("mtp",)  # the multi-token-prediction layer
     norm_offset = 1
 
