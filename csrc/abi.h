@@ -14,6 +14,8 @@ FL_EXPORT const void* fl_kernels(const char* instruction_set);
 // Null if the threads cannot be started.
 FL_EXPORT void* fl_pool_create(int64_t threads);
 FL_EXPORT void fl_pool_destroy(void* pool);
+// From any thread. 0 lets tasks run, 1 makes them wait, and 2 skips them.
+FL_EXPORT void fl_pool_gate(void* pool, int64_t gate);
 FL_EXPORT int64_t fl_scratch_bytes(void* pool);
 // Copies row-major weights into strips. Source row n lands on output first + n / 16 * 16 * spacing + n % 16.
 FL_EXPORT void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t source_stride, int64_t rows,

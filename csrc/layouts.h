@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-constexpr int64_t FL_ABI_VERSION = 1315533796;
+constexpr int64_t FL_ABI_VERSION = 247983549;
 constexpr int FL_STRIP = 16;
 constexpr int FL_PANEL_STRIPS = 4;
 constexpr int FL_SCREENED_ROWS = 4;

@@ -105,12 +105,18 @@ struct Pool::State {
     for (auto& worker : workers) worker.join();
   }
 
+  bool passes_gate() {
+    if (gate == Gate::CLOSED) gate_moved.await([&] { return gate != Gate::CLOSED; });
+    return gate != Gate::SKIP;
+  }
+
   // `task` and `context` are read only after a claim: the job cannot end, so they cannot change, until it is counted.
   void work(int thread) {
     int64_t done = 0;
     for (int offset = 0; offset < count; ++offset) {
       Share& share = shares[(thread + offset) % count];
-      for (int64_t index; (index = share.claim(offset != 0)) >= 0; ++done) task(context, index, thread);
+      for (int64_t index; (index = share.claim(offset != 0)) >= 0; ++done)
+        if (passes_gate()) task(context, index, thread);
     }
     if (done != 0 && (unfinished -= done) == 0) finished.notify();
   }
@@ -136,6 +142,8 @@ struct Pool::State {
   alignas(64) std::atomic<int64_t> unfinished{0};
   alignas(64) Signal started;
   Signal finished;
+  alignas(64) std::atomic<Gate> gate{Gate::OPEN};
+  Signal gate_moved;
 };
 
 Pool::Pool(int threads) {
@@ -146,12 +154,19 @@ Pool::Pool(int threads) {
 
 Pool::~Pool() { delete state_; }
 
+void Pool::set_gate(Gate gate) {
+  state_->gate = gate;
+  state_->gate_moved.notify();
+}
+
+bool Pool::skips() const { return state_->gate == Gate::SKIP; }
+
 int Pool::threads() const { return state_->count; }
 
 void Pool::run(int64_t tasks, Task task, const void* context) {
   State& state = *state_;
   if (tasks <= 1 || state.count == 1) {
-    for (int64_t index = 0; index < tasks; ++index) task(context, index, 0);
+    for (int64_t index = 0; index < tasks && state.passes_gate(); ++index) task(context, index, 0);
     return;
   }
   state.task = task;

@@ -15,6 +15,11 @@ class Pool {
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
+  // Each task passes the gate first, so another thread can pause a long job or cut it short.
+  enum class Gate { OPEN, CLOSED, SKIP };
+  void set_gate(Gate gate);
+  bool skips() const;
+
   int threads() const;
   // Thread t starts on the t-th equal share of the tasks, in order, then steals from the ends of the others.
   void run(int64_t tasks, Task task, const void* context);

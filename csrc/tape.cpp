@@ -35,6 +35,8 @@ void* fl_pool_create(int64_t threads) {
 
 void fl_pool_destroy(void* pool) { delete static_cast<Pool*>(pool); }
 
+void fl_pool_gate(void* pool, int64_t gate) { static_cast<Pool*>(pool)->set_gate(static_cast<Pool::Gate>(gate)); }
+
 int64_t fl_scratch_bytes(void* pool) { return static_cast<int64_t>(static_cast<Pool*>(pool)->scratch_bytes()); }
 
 double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes) {
@@ -49,7 +51,7 @@ int64_t fl_play(void* pool, const FlOp* ops, int64_t count, const FlBatch* batch
   using Clock = std::chrono::steady_clock;
   const FlushDenormals flush;
   try {
-    for (int64_t index = 0; index < count; ++index) {
+    for (int64_t index = 0; index < count && !static_cast<Pool*>(pool)->skips(); ++index) {
       const FlOp& op = ops[index];
       const auto began = seconds ? Clock::now() : Clock::time_point();
       static_cast<const KernelSet*>(op.kernels)->run[op.kind](*static_cast<Pool*>(pool), op.arguments, *batch);

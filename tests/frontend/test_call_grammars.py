@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from firstlight.errors import RequestError
-from firstlight.frontend.grammar import GrammarCompiler
+from firstlight.frontend.grammars.compiler import GrammarCompiler
+from firstlight.frontend.grammars.matcher import Matcher
 from firstlight.frontend.parsers.call_grammars import strict_grammar
 from firstlight.frontend.parsers.formats import reply_format
 from firstlight.frontend.parsers.lark import LarkBuilder
@@ -67,7 +68,15 @@ class Model:
     def matcher(self, schema):
         tools = [Tool("f", schema, strict=True)]
         _, grammar = strict_grammar(LarkBuilder(self.compiler.special_token), tools, self.form.tools)
-        return self.compiler.compile(grammar, "tools")
+        return Matcher(self.compiler.compile(grammar, "tools"))
+
+
+def state_after(matcher, tokens):
+    for token in tokens:
+        matcher.accept(token)
+        if matcher.state.error:
+            break
+    return matcher.state
 
 
 @pytest.fixture(scope="module", params=["xml", "gemma"])
@@ -79,10 +88,11 @@ def model(request, tmp_path_factory):
 @given(schema=SCHEMAS, seed=st.integers(0, 1000))
 def test_a_random_walk_through_the_grammar_is_a_valid_call(model, schema, seed):
     matcher, dice, tokens = model.matcher(schema), random.Random(seed), []
-    while not matcher.is_accepting():
-        allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+    while not matcher.state.is_accepting:
+        allowed = np.unpackbits(np.frombuffer(matcher.state.mask, np.uint8), bitorder="little")
         tokens.append(dice.choice(np.flatnonzero(allowed).tolist()))
-        assert matcher.consume_token(tokens[-1]), matcher.get_error()
+        matcher.accept(tokens[-1])
+        assert not matcher.state.error
     parser = ReplyParser(ParserConfig(model.form, tools={"f": Tool("f", schema, strict=True)}))
     call, arguments = parser.feed(model.form.tools.opener + model.tokenizer.decode(tokens), last=True)
     assert (call.text, parser.made_calls) == ("f", True)
@@ -95,8 +105,7 @@ def test_the_models_own_notation_is_allowed_in_any_order(model, keys):
     values = {"a": 'say "<b>"\n', "b": True, "c": "y"}
     text = model.form.tools.syntax.write("f", {key: values[key] for key in keys})
     matcher = model.matcher(schema)
-    assert matcher.consume_tokens(model.tokenizer.encode(text, False))
-    assert matcher.is_accepting()
+    assert state_after(matcher, model.tokenizer.encode(text, False)).is_accepting
 
 
 @pytest.mark.parametrize("part", [{"type": "array", "uniqueItems": True}, {"$ref": "#/$defs/none"}, {"type": 5}, 7])

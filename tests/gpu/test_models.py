@@ -16,6 +16,7 @@ from support.servers import run, serving
 OTHER_GPUS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_110", "sm_121"]
 
 
+@pytest.mark.slow
 def test_the_interpreter_serves_block_fp8_within_the_accuracy_bound(tiny, tmp_path):
     folder, exact = checkpoints.write_fp8(tiny, tmp_path, "block")
     with serving(folder, "--device", "cpu", "--kernels", "triton", "--dtype", "float16") as server:
@@ -72,6 +73,7 @@ def test_an_architecture_that_the_compiler_lacks_fails():
     assert result.returncode != 0
 
 
+@pytest.mark.slow
 def test_the_gpu_check_needs_only_pytorch_triton_and_transformers(tmp_path):
     absent = ["msgspec", "psutil", "elftools", "starlette", "uvicorn", "llguidance", "prometheus_client"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")

@@ -29,6 +29,7 @@ def test_sharded_with_deepstack_in_both_stages_and_the_last_layer(tmp_path):
     PictureJudge(folder).check_pictures(llm, PICTURES)
 
 
+@pytest.mark.slow
 def test_triton_kernels(tmp_path):
     folder = write_seeing(tmp_path, layers=2)
     PictureJudge(folder).check_pictures(LLM(folder, kernels="triton"), PICTURES[:1], new_tokens=4)

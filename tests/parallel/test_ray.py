@@ -55,6 +55,7 @@ def two_nodes(environment):
             kill_with_children(process.pid)
 
 
+@pytest.mark.slow
 def test_two_nodes_serve_a_sharded_model_and_losing_one_is_explained(tiny, environment):
     Path(environment["RAY_TMPDIR"], "ray_bootstrap_config.yaml").write_text("{}")  # or Ray looks up cloud metadata
     environment |= {"HOME": environment["RAY_TMPDIR"], "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

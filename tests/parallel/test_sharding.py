@@ -30,6 +30,7 @@ def test_accuracy_and_the_same_bits(tmp_path, tensor, stages, kernels):
         assert [fingerprint(llm.generate(prompt, params, use_tqdm=False)[0]) for prompt in prompts] == together
 
 
+@pytest.mark.slow
 def test_shards_whose_edges_fall_inside_fp8_blocks(smol, tmp_path):
     folder, exact = checkpoints.write_fp8(smol, tmp_path, "block")
     prompts = [
@@ -39,12 +40,14 @@ def test_shards_whose_edges_fall_inside_fp8_blocks(smol, tmp_path):
     print(Judge(exact).check(LLM(folder, tensor_parallel_size=3), prompts, new_tokens=20))
 
 
+@pytest.mark.slow
 def test_sharded_triton_kernels(tmp_path):
     plain = checkpoints.write_random(tmp_path / "bf16", "qwen3", num_hidden_layers=1, head_dim=16)
     folder, exact = checkpoints.write_fp8(plain, tmp_path, "block")
     Judge(exact).check(LLM(folder, kernels="triton", tensor_parallel_size=2), random_prompts([30]), new_tokens=6)
 
 
+@pytest.mark.slow
 def test_the_settings_file_of_a_405b_start(tmp_path):
     plain = checkpoints.write_random(tmp_path / "bf16", "llama", num_attention_heads=8, max_position_embeddings=4096)
     folder, exact = checkpoints.write_fp8(plain, tmp_path, "channel")

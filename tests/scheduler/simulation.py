@@ -5,8 +5,9 @@ from itertools import accumulate, count
 
 from firstlight.ir.batch import NO_SLOT
 from firstlight.ir.state import BLOCK_TOKENS
+from firstlight.scheduler.budget import UNLIMITED
 from firstlight.scheduler.scheduler import Scheduler
-from firstlight.scheduler.sequence import Sequence
+from firstlight.scheduler.sequence import Order, Sequence
 
 
 def absorb(state, token):
@@ -74,14 +75,14 @@ class Model:
 
 
 class Simulation:
-    def __init__(self, limits, depth=1):
+    def __init__(self, limits, depth=1, allowance=UNLIMITED):
         self.scheduler, self.model, self.depth = Scheduler(limits), Model(limits), depth
-        self.in_flight, self.arrivals = deque(), count()
+        self.in_flight, self.arrivals, self.allowance = deque(), count(), allowance
         self.goals, self.scored, self.drafting = {}, {}, {}
         self.seen = Counter()  # how often each path was taken
 
-    def add(self, prompt, new, scores=False, priority=0, drafts=0):
-        sequence = Sequence(list(prompt), (priority, next(self.arrivals)), 0 if scores else len(prompt) - 1)
+    def add(self, prompt, new, scores=False, priority=0, drafts=0, tier=0):
+        sequence = Sequence(list(prompt), Order(priority, tier, next(self.arrivals)), 0 if scores else len(prompt) - 1)
         self.goals[sequence] = continuation(prompt, new)
         self.scored[sequence], self.drafting[sequence] = sequence.wanted, drafts
         self.scheduler.add(sequence)
@@ -106,13 +107,14 @@ class Simulation:
         assert self.scheduler.usage == 0
 
     def step(self):
-        limits = self.scheduler.limits
-        while len(self.in_flight) < self.depth and (chunks := self.scheduler.schedule()):
+        limits, self.last = self.scheduler.limits, []
+        while len(self.in_flight) < self.depth and (chunks := self.scheduler.schedule(None, self.allowance)):
             assert sum(len(chunk.tokens) for chunk in chunks) <= limits.tokens
             assert sum(chunk.wanted for chunk in chunks) <= limits.logit_rows
             assert all(chunk.tokens for chunk in chunks)
             self.model.run(chunks)
             self.in_flight.append(chunks)
+            self.last = chunks
             for chunk in chunks:
                 self.note(chunk)
         assert self.in_flight or not self.goals, "work is waiting, but nothing was scheduled"

@@ -5,13 +5,14 @@ from collections import Counter
 
 import pytest
 
+from firstlight.scheduler.budget import UNLIMITED, Allowance, Costs
 from firstlight.scheduler.scheduler import Limits, Scheduler
-from firstlight.scheduler.sequence import Sequence
+from firstlight.scheduler.sequence import Order, Sequence
 from firstlight.scheduler.sizes import least_blocks, least_slots
 
 from .simulation import Simulation
 
-EXAMPLES = 100
+EXAMPLES = 150
 LONGEST = 144
 WINDOWED = ["hit past a window"]
 RECURRENT = ["snapshot saved", "snapshot copied", "snapshot taken over", "no backup", "drafts stood", "state restored"]
@@ -29,6 +30,8 @@ def random_limits(rng, full, windowed, recurrent):
         state_slots=least_slots(drafting=False) + rng.randint(0, 6) if recurrent else 0,
         prefix_caching=rng.random() < 0.8,
         chunked_prefill=rng.random() < 0.5,
+        prompt_tokens=rng.choice([0, 0, 0, 7]),
+        costs=Costs(attention=0.01, logits=0.5),
     )
 
 
@@ -36,7 +39,8 @@ def play_random_events(rng, simulation):
     for event in rng.choices(["add", "step", "abort"], [5, 4, 1], k=20):
         if event == "add":
             prompt = [1] * rng.choice([0, 16, 48, 80]) + rng.choices(range(3), k=rng.randint(1, 24))
-            simulation.add(prompt, rng.randint(1, 40), rng.random() < 0.2, rng.randint(0, 1), rng.randint(0, 4))
+            options = rng.random() < 0.2, rng.randint(0, 1), rng.randint(0, 4), rng.choice([0, 0, 1, 2])
+            simulation.add(prompt, rng.randint(1, 40), *options)
         elif event == "abort" and simulation.goals:
             simulation.end(rng.choice(list(simulation.goals)))
         else:
@@ -49,7 +53,8 @@ def test_every_request_ends_and_nothing_leaks(kinds):
     full, windowed, recurrent = (kind in kinds for kind in ("full", "window", "state"))
     seen = Counter()
     for rng in map(random.Random, range(EXAMPLES)):
-        simulation = Simulation(random_limits(rng, full, windowed, recurrent), depth=rng.randint(1, 3))
+        allowance = rng.choice([UNLIMITED, UNLIMITED, Allowance(rng.randint(1, 30), 60)])
+        simulation = Simulation(random_limits(rng, full, windowed, recurrent), rng.randint(1, 3), allowance)
         play_random_events(rng, simulation)
         simulation.finish()
         scheduler = simulation.scheduler
@@ -76,12 +81,12 @@ def test_the_least_windowed_pool_stops_growing_at_the_window():
 def test_without_chunking_a_prompt_waits_for_a_step_with_room():
     scheduler = Scheduler(Limits(50, 4, 4, {0: 100}, chunked_prefill=False))
     for arrival in range(2):
-        scheduler.add(Sequence([arrival] * 30, (0, arrival), 29))
+        scheduler.add(Sequence([arrival] * 30, Order(0, 0, arrival), 29))
     assert [[len(chunk.tokens) for chunk in scheduler.schedule()] for _ in range(2)] == [[30], [30]]
 
 
 def test_usage_is_that_of_the_fullest_pool():
     scheduler = Scheduler(Limits(64, 4, 4, {0: 100, 32: 8}, state_slots=10))
-    scheduler.add(Sequence([1] * 64, (0, 0), 63))
+    scheduler.add(Sequence([1] * 64, Order(0, 0, 0), 63))
     scheduler.schedule()
     assert scheduler.usage == 0.5

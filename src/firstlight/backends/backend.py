@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Protocol, runtime_checkable
 
 from firstlight.ir.batch import Batch, Result
@@ -102,6 +103,19 @@ class ProcessGroup(Protocol):
 class Executable(Protocol):
     def run(self, batch: Batch) -> Result:
         """Run one step, which updates the cache. The result stays valid after later steps."""
+
+
+class Gate(IntEnum):
+    OPEN = 0
+    CLOSED = 1
+    SKIP = 2  # the step ends quickly, with a result that means nothing
+
+
+@runtime_checkable
+class Gated(Executable, Protocol):
+    """An executable whose step can be paused, or cut short, from another thread."""
+
+    def set_gate(self, gate: Gate) -> None: ...
 
 
 @runtime_checkable

@@ -17,14 +17,14 @@ def _answer(started: Started, messages: list[dict[str, str]]) -> str:
     """Print the reply as it comes. Ctrl-C ends it early."""
     intake, engine = started.intake, started.engines[0]
     params = dataclasses.replace(SamplingParams(max_tokens=None), **intake.defaults)
-    request, reply = intake.request("chat", intake.chat_prompt(messages), params, stream=True), ""
+    request, reply = intake.request("chat", intake.chat_prompt(messages), intake.pattern(params)), ""
     config = ParserConfig.after(request.prompt.text or "", intake.reply_format)
     markers = config.special_tokens(intake.tokenizer)
     # Reasoning between visible tags is printed as it is. Special tokens would vanish, and run it into the answer.
     parser = ReplyParser(config if markers else ParserConfig(), tuple(markers.values()))
-    request.visible, kind = frozenset(markers), "content"
-    engine.add(request)
-    with contextlib.suppress(KeyboardInterrupt):
+    request.visible, request.stream, kind = frozenset(markers), True, "content"
+    with contextlib.suppress(KeyboardInterrupt), engine.interruptible():
+        engine.add(request)
         while engine.busy:
             for delta in engine.step():
                 if delta.error:
@@ -37,7 +37,6 @@ def _answer(started: Started, messages: list[dict[str, str]]) -> str:
                     print(piece.text, end="", file=sys.stdout if kind == "content" else sys.stderr, flush=True)
                 if delta.finish_reason == "length":
                     print("\n[cut at the length limit]", end="", flush=True)
-    engine.abort(request)
     print()
     return reply
 

@@ -6,9 +6,9 @@ import resource
 
 from firstlight.config.command_line import parse_command_line
 from firstlight.console import log, start_logging
+from firstlight.hardware.heap import share_arenas
 from firstlight.server.address import is_exposed, listen, listen_on_path, url_of
-from firstlight.server.heap import share_arenas
-from firstlight.server.preflight import check_extras, tls_context
+from firstlight.server.preflight import check_extras, check_text, tls_context
 
 OPEN_FILES = 65536
 
@@ -22,6 +22,7 @@ def _allow_many_connections() -> None:
 def run(arguments: list[str]) -> int:
     settings, _ = parse_command_line("firstlight serve MODEL [flags]", arguments)
     start_logging(settings.log_level)
+    check_text(settings)
     check_extras(settings)
     secure = tls_context(settings) is not None
     _allow_many_connections()

@@ -41,7 +41,7 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
         "It tunes vLLM's scheduler, cache or processes, and changes no result.",
         """block-size swap-space preemption-mode num-scheduler-steps multi-step-stream-outputs! use-v2-block-manager!
         num-lookahead-slots scheduler-delay-factor max-num-partial-prefills max-long-partial-prefills watermark
-        long-prefill-token-threshold long-prefill-token-threshold-adaptive! scheduler-reserve-full-isl!
+        long-prefill-token-threshold-adaptive! scheduler-reserve-full-isl!
         prefill-schedule-interval disable-hybrid-kv-cache-manager! async-scheduling! stream-interval prefix-match-unit
         disable-chunked-mm-input! prefix-cache-retention-interval kv-sharing-fast-prefill! swa-bounded-replay!
         kv-offloading-size kv-offloading-backend max-num-active-seqs api-server-count renderer-num-workers

@@ -14,9 +14,10 @@ GREEDY_BELOW = 1e-5
 
 def _as_list(value: Any, name: str, kind: type) -> list[Any]:
     values = [] if value is None else [value] if isinstance(value, str) else value
-    if not hasattr(values, "__iter__") or not all(isinstance(item, kind) and item != "" for item in values):
+    items: list[Any] = list(values) if hasattr(values, "__iter__") else [None]
+    if not all(issubclass(found, kind) for found in set(map(type, items))) or (kind is str and "" in items):
         raise RequestError(f"{name} must be a list of {'non-empty strings' if kind is str else 'token ids'}.", name)
-    return [item if kind is str else int(item) for item in values]
+    return items if kind is str else list(map(int, items))
 
 
 @dataclass(kw_only=True)

@@ -80,6 +80,7 @@ class Settings:
     max_num_batched_tokens: int | None = option(None, quantity, "The most tokens in one step; 512 on a CPU.")
     enable_prefix_caching: bool = option(True, boolean, "Reuse the cache of prompts that start alike.")
     enable_chunked_prefill: bool = option(True, boolean, "Spread a long prompt over several steps.")
+    long_prefill_token_threshold: int = option(0, whole(0), "The most tokens of one prompt in a step; 0 for no limit.")
     scheduling_policy: str = option("fcfs", choice("fcfs", "priority"), "fcfs, or priority (lower goes first).")
 
     # Generation
@@ -128,7 +129,7 @@ class Settings:
     allow_credentials: bool = option(False, boolean, "Let them send cookies.")
     max_num_queued_reqs: int = option(4096, whole(), "Open sequences beyond which requests get 429.")
     max_num_queued_tokens: int = option(16_000_000, quantity, "Open prompt tokens beyond which requests get 429.")
-    shutdown_timeout: float = option(20, values.seconds, "Seconds for open requests to finish after SIGTERM.")
+    shutdown_timeout: float = option(20, values.seconds, "Seconds within which the server ends after SIGTERM.")
     return_tokens_as_token_ids: bool = option(False, boolean, "Name tokens in logprobs as token_id:N by default.")
     enable_force_include_usage: bool = option(False, boolean, "Put usage on every chunk of every stream.")
 
@@ -149,5 +150,10 @@ class Settings:
         return 0 if self.language_model_only else self.limit_mm_per_prompt
 
     @property
+    def model_title(self) -> str:
+        """A folder's name need not be valid UTF-8, but a reply must be."""
+        return self.model.encode(errors="replace").decode()
+
+    @property
     def model_names(self) -> tuple[str, ...]:
-        return self.served_model_name or (self.model,)
+        return self.served_model_name or (self.model_title,)

@@ -1,74 +1,144 @@
 """The loop's body: schedule, run, update. One thread at a time may use an Engine."""
 
-import itertools
+import contextlib
 import random
 import time
 from collections import deque
+from collections.abc import Iterator
+from concurrent import futures
+from typing import Any, NamedTuple
 
 from firstlight.config.settings import Settings
 from firstlight.engine.delta import Delta
 from firstlight.engine.generation import Generation
+from firstlight.engine.lineup import Lineup
+from firstlight.engine.pacing import Pacer
+from firstlight.engine.pictures import PictureQueue
 from firstlight.engine.stats import Stats
 from firstlight.frontend.request import Request
 from firstlight.frontend.text_kit import TextKit
 from firstlight.ir.batch import Samples
 from firstlight.runner.batching import BatchBuilder
+from firstlight.scheduler.budget import UNLIMITED
 from firstlight.scheduler.scheduler import Limits, Scheduler
-from firstlight.scheduler.sequence import Chunk, Sequence
+from firstlight.scheduler.sequence import Chunk, Order, Sequence
 from firstlight.workers.base import Workers
+
+IDLE_SECONDS = 0.02  # to wait for a mask when there is nothing else to do
+PICTURE_SECONDS = 0.2  # likewise, to work on a picture
+
+
+class _Launched(NamedTuple):
+    chunks: list[Chunk]
+    work: float
+    began: float
 
 
 class Engine:
     def __init__(self, workers: Workers, limits: Limits, text: TextKit, settings: Settings) -> None:
-        self.workers = workers
-        self.scheduler = Scheduler(limits)
-        self.stats = Stats()
-        self._text, self._speculation = text, settings.speculative_config
+        self.workers, self.stats = workers, Stats()
+        self._limits, self._text, self._speculation = limits, text, settings.speculative_config
         self._seeds = random.Random(settings.seed)
-        self._arrivals = itertools.count()
+        self._pacer = Pacer(limits.costs)
+        self._is_torn = False
+        self._begin_afresh()
+
+    def _begin_afresh(self) -> None:
+        self.scheduler = Scheduler(self._limits)
+        self._pictures = PictureQueue(self.workers)
         self._generations: dict[Sequence, Generation] = {}
-        self._choices: dict[Request, list[Generation]] = {}
-        self._in_flight: deque[list[Chunk]] = deque()
+        self._new_masks: list[futures.Future[Any]] = []
+        self._in_flight: deque[_Launched] = deque()
+        self._is_paced = False
+        # The builder must not refer to the engine: a cycle would keep the model in memory after `del llm`.
+        generations, text, speculation = self._generations, self._text, self._speculation
+        pictures = self._pictures.reach if self.workers.encodes_in_slices else None
+
+        def build(request: Request, index: int, order: Order) -> Generation:
+            generation = Generation(request, index, order, text, speculation, pictures)
+            generations[generation.sequence] = generation
+            return generation
+
+        self._lineup = Lineup(self.scheduler, build)
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations or self._in_flight)
+        return bool(self._lineup.calls or self._in_flight)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.scheduler.waiting) + self._lineup.unstarted
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For a caller that goes on after an exception, which can come between any two lines, as Ctrl-C does.
+
+        No bookkeeping can be trusted then, so all requests and the prefix cache are dropped.
+        """
+        self._mend()  # in case a second exception cut that short
+        self._is_torn = True
+        try:
+            yield
+            self._is_torn = False
+        finally:
+            self._mend()
+
+    def _mend(self) -> None:
+        if self._is_torn:
+            for generation in self._generations.values():
+                generation.close()
+            self.workers.discard()
+            self._begin_afresh()
+            self._is_torn = False
 
     def add(self, request: Request) -> None:
-        seed = self._seeds.getrandbits(63) if request.params.seed is None else request.params.seed
-        self._choices[request] = [
-            Generation(request, index, next(self._arrivals), seed + index, self._text, self._speculation)
-            for index in range(request.params.n)
-        ]
-        for generation in self._choices[request]:
-            self._generations[generation.sequence] = generation
-            self.scheduler.add(generation.sequence)
+        request.seed = self._seeds.getrandbits(63) if request.params.seed is None else request.params.seed
+        self._is_paced = request.call is not None
+        self._lineup.add(request)
 
     def abort(self, request: Request) -> None:
         """Free whatever is left of a request. It is no mistake if that is nothing."""
-        for generation in list(self._choices.get(request, ())):
+        unstarted, live = self._lineup.withdraw(request)
+        self.stats.finished["abort"] += unstarted
+        for generation in live:
             self._retire(generation)
 
     def launch(self) -> None:
         """Give the workers as many batches as they take, without waiting for any."""
+        self._lineup.refresh()
+        if self._new_masks:  # most take far less time than the step that their sequences would miss
+            futures.wait(self._new_masks, self._pacer.shared_seconds / 8)
+            self._new_masks = []
         while len(self._in_flight) < self.workers.depth and (chunks := self._schedule()):
-            builder = BatchBuilder()
+            builder, began = BatchBuilder(), time.monotonic()
             for chunk in chunks:
                 generation = self._generations[chunk.sequence]
-                generation.timeline.scheduled = generation.timeline.scheduled or time.monotonic()
+                generation.timeline.scheduled = generation.timeline.scheduled or began
                 pictures = generation.request.prompt.pictures
                 builder.add(chunk.tokens, chunk.start, chunk.tables, generation.draws(chunk), pictures, chunk.state)
             self.workers.submit(builder.build())
-            self._in_flight.append(chunks)
+            self._in_flight.append(_Launched(chunks, self._pacer.weigh(chunks), began))
 
     def step(self) -> list[Delta]:
+        """It may return with nothing done, while every sequence waits for its mask or its picture."""
         self.launch()
-        return self._update(self._in_flight.popleft(), self.workers.collect()) if self._in_flight else []
+        deltas, stepped = [], bool(self._in_flight)
+        if stepped:
+            chunks, work, began = self._in_flight.popleft()
+            deltas = self._update(chunks, self.workers.collect())
+            self._pacer.observe(work, time.monotonic() - began)
+        self._lineup.refresh()
+        seconds = self._pacer.shared_seconds if stepped else PICTURE_SECONDS
+        if not self._pictures.work(self._generations.values(), seconds, not stepped) and not stepped:
+            awaited = [future for generation in self._generations.values() if (future := generation.awaited)]
+            futures.wait(awaited, IDLE_SECONDS, futures.FIRST_COMPLETED)
+        return deltas
 
     def _schedule(self) -> list[Chunk]:
         """With a pipeline, each batch takes its share of the sequences, so that every stage has one to work on."""
-        active = min(len(self._generations), self.scheduler.limits.sequences)
-        return self.scheduler.schedule(-(-active // self.workers.depth))
+        active = min(len(self._generations), self._limits.sequences)
+        allowance = self._pacer.allowance(self._lineup.has_rivals) if self._is_paced else UNLIMITED
+        return self.scheduler.schedule(-(-active // self.workers.depth), allowance)
 
     def _update(self, chunks: list[Chunk], samples: Samples) -> list[Delta]:
         deltas, row, now = [], 0, time.monotonic()
@@ -83,6 +153,8 @@ class Engine:
                     deltas.append(delta)
                 if generation.finish_reason:
                     self._retire(generation)
+                elif mask := generation.awaited:
+                    self._new_masks.append(mask)
             row += chunk.wanted
         return deltas
 
@@ -98,8 +170,6 @@ class Engine:
     def _retire(self, generation: Generation) -> None:
         prompt = len(generation.request.prompt.tokens)
         self.stats.count_end(generation.timeline, generation.finish_reason or "abort", prompt, generation.generated)
-        self.scheduler.remove(generation.sequence)
+        generation.close()
+        self._lineup.remove(generation)
         del self._generations[generation.sequence]
-        self._choices[generation.request].remove(generation)
-        if not self._choices[generation.request]:
-            del self._choices[generation.request]

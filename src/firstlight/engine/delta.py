@@ -1,5 +1,6 @@
 """The pieces of an answer, on their way out of the engine."""
 
+import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,7 +14,13 @@ class Scored(NamedTuple):
     token: int
     logprob: float
     rank: int
-    top: list[tuple[int, float]]
+    packed_top: bytes  # tokens as int32, then logprobs as float32: a tenth of the size of Python's numbers
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        count = len(self.packed_top) // 8
+        values = struct.unpack(f"{count}i{count}f", self.packed_top)
+        return list(zip(values[:count], values[count:], strict=True))
 
 
 @dataclass
@@ -31,6 +38,11 @@ class Delta:
     stop_reason: int | str | None = None  # the stop string or token
     error: Exception | None = None
     timeline: Timeline | None = None  # on the last delta
+
+    @property
+    def logprob_count(self) -> int:
+        """With the alternatives."""
+        return sum(len(own) * (1 + len(own[0].packed_top) // 8) for own in (self.logprobs, self.prompt_logprobs) if own)
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text

@@ -1,60 +1,79 @@
 """One choice of one request: what to draw at each position, and what each drawn token means."""
 
 import hashlib
+from collections import abc
+from concurrent.futures import Future
+from typing import Any
 
 from firstlight.config.sampling import GREEDY_BELOW
 from firstlight.config.speculation import Speculation
 from firstlight.engine.delta import Delta, Scored
 from firstlight.engine.stats import Timeline
 from firstlight.errors import EngineError, RequestError
-from firstlight.frontend.constraint import Constraint
+from firstlight.frontend.grammars.constraint import Constraint
 from firstlight.frontend.request import Request
 from firstlight.frontend.stream import TextStream
 from firstlight.frontend.text_kit import TextKit
-from firstlight.ir.batch import NO_TOKEN, Samples
+from firstlight.ir.batch import NO_TOKEN, Picture, Samples
 from firstlight.ir.floats import Array
 from firstlight.runner.batching import Draw
-from firstlight.runner.logit_rules import LogitRules
+from firstlight.runner.logit_rules import LogitRules, leaves_a_token
 from firstlight.runner.proposers.ngram import PromptLookup
-from firstlight.scheduler.sequence import Chunk, Sequence
+from firstlight.scheduler.sequence import Chunk, Order, Sequence
 
 OVERCONSTRAINED = "No token is allowed next: the grammar, allowed_token_ids, bad_words and min_tokens rule out all."
 NOT_FINITE = "The model produced numbers that are not finite: its weights are damaged, or float16 overflowed."
+PictureBarrier = abc.Callable[[abc.Sequence[Picture], int], int | None]
 
 
 def _scored(samples: Samples, row: int, count: int) -> Scored:
-    top = zip(samples.top_tokens[row, :count].tolist(), samples.top_logprobs[row, :count].tolist(), strict=True)
-    return Scored(int(samples.tokens[row]), float(samples.logprobs[row]), int(samples.ranks[row]), list(top))
+    top = samples.top_tokens[row, :count].tobytes() + samples.top_logprobs[row, :count].tobytes()
+    return Scored(int(samples.tokens[row]), float(samples.logprobs[row]), int(samples.ranks[row]), top)
 
 
 class Generation:
     def __init__(
-        self, request: Request, index: int, arrival: int, seed: int, text: TextKit, speculation: Speculation | None
+        self,
+        request: Request,
+        index: int,
+        order: Order,
+        text: TextKit,
+        speculation: Speculation | None,
+        pictures: PictureBarrier | None,
     ) -> None:
         prompt, params = request.prompt, request.params
-        self.request = request
+        self.request, self._pictures = request, pictures if prompt.pictures else None
         self.sequence = Sequence(
             tokens=list(prompt.tokens),
-            order=(request.priority, arrival),
+            order=order,
             wanted=len(prompt.tokens) - 1 if params.prompt_logprobs is None else 0,
             extra_keys=prompt.extra_keys,
+            barrier=self._barrier if self._pictures or request.grammars else None,
         )
         self.finish_reason: str | None = None
         self.timeline = Timeline(request.arrived)
         self._lookup = PromptLookup(speculation) if speculation and not request.grammars else None
         self._constraint = Constraint(request.grammars, text.tokenizer, text.vocabulary) if request.grammars else None
         self._error: Exception | None = None
-        self._params, self._tokenizer = params, text.tokenizer
-        self._seed = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little")
-        self._end_tokens = (
-            [] if params.ignore_eos and not (request.grammars and request.grammars.answer) else text.end_tokens
-        )
-        self._stop_tokens = {*self._end_tokens, *(params.stop_token_ids or ())}
-        self._rules: LogitRules | None = None
-        if LogitRules.apply_to(params):
-            self._rules = LogitRules(params, prompt.tokens, self._stop_tokens, request.bad_words)
+        self._params, self._tokenizer, self._vocabulary = params, text.tokenizer, text.vocabulary
+        self._seed = int.from_bytes(hashlib.sha256(str(request.seed + index).encode()).digest()[:8], "little")
+        self._rules = LogitRules(request.rules, request.repeated) if request.rules else None
         self._text = TextStream(list(params.stop or ()), params.include_stop_str_in_output)
         self._delta = Delta(request, index)
+
+    @property
+    def awaited(self) -> "Future[Any] | None":
+        """The mask for its next token, while that is being made."""
+        return self._constraint.awaited if self._constraint else None
+
+    def _barrier(self, start: int) -> int | None:
+        picture = self._pictures(self.request.prompt.pictures, start) if self._pictures else None
+        return len(self.sequence.tokens) - 1 if picture is None and self.awaited else picture
+
+    def close(self) -> None:
+        self.sequence.barrier = None
+        if self._constraint:
+            self._constraint.close()
 
     @property
     def generated(self) -> int:
@@ -94,14 +113,17 @@ class Generation:
     def _grammar_mask(self) -> Array | None:
         """A failure ends this choice when its row comes back, and touches no other."""
         try:
-            return self._constraint.mask(self._end_tokens) if self._constraint else None
+            return self._constraint.mask(self.request.end_tokens) if self._constraint else None
         except RequestError as error:
             self._error = error
             return None
 
-    def _why_no_token(self) -> Exception:
-        restricted = self._constraint or self.request.allowed is not None
-        return self._error or (RequestError(OVERCONSTRAINED) if restricted else EngineError(NOT_FINITE))
+    def _why_no_token(self, position: int) -> Exception:
+        if self._error is None and position + 1 >= len(self.sequence.tokens):
+            draw = self._draw(position, self._rules)
+            if not leaves_a_token(draw.mask, draw.edits, self._vocabulary):
+                return RequestError(OVERCONSTRAINED)
+        return self._error or EngineError(NOT_FINITE)
 
     def absorb(self, chunk: Chunk, samples: Samples, first_row: int) -> None:
         """Take in the results of the draws that `draws` gave for this chunk.
@@ -112,7 +134,7 @@ class Generation:
         for row, position in enumerate(range(end - chunk.wanted, end), first_row):
             token = int(samples.tokens[row])
             if token == NO_TOKEN or self._error:
-                self._delta.error = self._why_no_token()
+                self._delta.error = self._why_no_token(position)
                 self._finish("error")
             elif position + 1 < len(self.request.prompt.tokens):
                 self._delta.prompt_logprobs.append(_scored(samples, row, self._params.prompt_logprobs or 0))
@@ -139,16 +161,16 @@ class Generation:
             self._delta.logprobs.append(_scored(samples, row, params.logprobs))
         if self._rules:
             self._rules.accept(token)
-        ends, stop = token in self._stop_tokens, None
+        ends, stop = token in self.request.stop_tokens, None
         hidden = (
             params.skip_special_tokens and token in self._tokenizer.special_ids and token not in self.request.visible
         )
-        if self._constraint and not ends:
+        if self._constraint and not ends and self.generated < self.request.max_tokens:
             self._constraint.accept(token)
         if params.detokenize and not hidden and (not ends or params.include_stop_str_in_output):
             stop = self._text.push(self._tokenizer.piece(token), may_stop=self.generated > params.min_tokens)
         if ends:
-            self._finish("stop", None if token in self._end_tokens[:1] else token)
+            self._finish("stop", None if token in self.request.end_tokens[:1] else token)
         elif stop is not None:
             self._finish("stop", stop)
         elif self.generated >= self.request.max_tokens:

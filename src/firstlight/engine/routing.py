@@ -15,8 +15,9 @@ class Router:
         self._assigned: dict[Request, int] = {}
         self._holders: OrderedDict[int, int] = OrderedDict()  # the last replica to see a prefix, by the prefix's hash
 
-    def assign(self, request: Request) -> int:
-        replica = self._choose(request) if len(self._loads) > 1 else 0
+    def assign(self, request: Request, by_prefix: bool = True) -> int:
+        by_prefix = by_prefix and len(self._loads) > 1
+        replica = self._choose(request) if by_prefix else self._loads.index(min(self._loads))
         self._assigned[request] = replica
         self._loads[replica] += request.params.n
         return replica

@@ -6,6 +6,7 @@ from typing import Any
 
 from firstlight.frontend.messages import Message
 from firstlight.frontend.parsers.formats import HARMONY, TOOL_FORMATS, ToolFormat, detect_tool_format
+from firstlight.frontend.turns import checkpoint
 
 Definitions = list[dict[str, Any]]
 SYSTEM_ROLES = ("system", "developer")
@@ -22,6 +23,7 @@ def describe_tools(messages: list[Message], definitions: Definitions, form: Tool
 
 def spell_out_calls(message: Message, form: ToolFormat) -> Message:
     """Move a message's calls into its text, for a chat template that has no place for them."""
+    checkpoint()
     functions = [call["function"] for call in message.get("tool_calls", ())]
     lines = [form.write(function["name"], function["arguments"]) for function in functions]
     if isinstance(message["content"], list):

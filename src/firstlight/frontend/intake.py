@@ -1,6 +1,7 @@
 """Tokenizes and checks requests, so that nothing that reaches the engine can harm it. Safe on any thread."""
 
 import dataclasses
+import time
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
@@ -10,14 +11,15 @@ from firstlight.config.sampling import SamplingParams
 from firstlight.config.settings import Settings
 from firstlight.config.structure import StructuredOutputsParams
 from firstlight.errors import RequestError
-from firstlight.frontend.constraint import Grammars
-from firstlight.frontend.grammar import GrammarCompiler, grammar_of
+from firstlight.frontend.grammars.compiler import GrammarCompiler
+from firstlight.frontend.grammars.constraint import Grammars
 from firstlight.frontend.messages import normalize, picture_sources, spell_out_pictures
-from firstlight.frontend.pictures.intake import vision_for, with_pictures
+from firstlight.frontend.pictures.intake import PictureIntake, vision_for
 from firstlight.frontend.request import Prompt, Request
 from firstlight.frontend.text_kit import TextKit
+from firstlight.frontend.turns import checkpoint
 from firstlight.models.model import Model
-from firstlight.runner.logit_rules import token_mask
+from firstlight.runner.logit_rules import SharedRules, token_mask
 
 SPARE_TOKENS = 4096  # so that where a text is cut cannot change the tokens that count
 
@@ -28,7 +30,8 @@ class Intake:
         self.context, self.reply_format = context, text.reply_format
         self.vocabulary = model.network.vocabulary
         self.grammars = GrammarCompiler(text.tokenizer, self.vocabulary, text.end_tokens)
-        self._model, self._settings = model, settings
+        self._model, self._settings, self._end_tokens = model, settings, text.end_tokens
+        self._pictures = PictureIntake(model, settings, context)
 
     def prompt(
         self,
@@ -47,19 +50,22 @@ class Intake:
             most = keep or (self.context if limited else max(self.context, limits.TOKENIZED))
             return Prompt(self._encode(content, add_special_tokens, most, bool(keep))[-(keep or 0) :], content)
         tokens: list[Any] = list(content)
-        if not all(type(token) is int or isinstance(token, Integral) for token in tokens):
+        checkpoint()
+        if not all(issubclass(kind, Integral) for kind in set(map(type, tokens))):
             raise RequestError("A prompt must be text or a list of token ids.", "prompt")
         return Prompt([int(token) for token in tokens[-(keep or 0) :]])
 
     def _encode(self, text: str, add_special_tokens: bool, most: int, may_cut: bool) -> list[int]:
-        """Tokenizing takes far more memory than the text, so a long one is tried on ever longer endings first."""
+        """A long text is tokenized only as far as it takes to refuse it, or to fill the part that is kept."""
         enough = most + SPARE_TOKENS
-        size = 4 * enough
-        while len(tokens := self.tokenizer.encode(text[-size:], add_special_tokens)) <= enough and size < len(text):
-            size *= 2
-        if size < len(text) and not may_cut:
+        if may_cut:
+            size = 4 * enough
+            while len(tokens := self.tokenizer.encode(text[-size:], add_special_tokens)) <= enough and size < len(text):
+                size *= 2
+        elif len(tokens := self.tokenizer.encode(text, add_special_tokens, enough)) > enough:
             limit = f"This model's maximum context length is {self.context} tokens"
-            raise RequestError(f"{limit}, but the prompt has over {len(tokens)}.", "prompt")
+            limit = limit if most == self.context else f"This route counts up to {most:,} tokens"
+            raise RequestError(f"{limit}, but the prompt has at least {len(tokens)}.", "prompt")
         return tokens
 
     def chat_prompt(
@@ -82,44 +88,52 @@ class Intake:
         return self.add_pictures(self.prompt(self.template.render(messages, **options), add_special_tokens), sources)
 
     def add_pictures(self, prompt: Prompt, sources: Sequence[object]) -> Prompt:
-        return with_pictures(prompt, sources, self._model, self._settings, self.context) if sources else prompt
+        return self._pictures.add(prompt, sources) if sources else prompt
 
     def compile_structure(self, structure: StructuredOutputsParams | None) -> Grammars | None:
-        return Grammars(self.grammars.compile(grammar_of(structure), "structured_outputs")) if structure else None
+        if structure is None:
+            return None
+        return Grammars(self.grammars.compile(self.grammars.source_of(structure), "structured_outputs"))
 
-    def request(
-        self,
-        request_id: str,
-        prompt: Prompt,
-        params: SamplingParams,
-        *,
-        stream: bool = False,
-        priority: int = 0,
-        grammars: Grammars | None = None,
-    ) -> Request:
+    def pattern(self, params: SamplingParams, grammars: Grammars | None = None) -> Request:
+        """A request without a prompt. All that the settings decide is done here, once for any number of prompts."""
         params = dataclasses.replace(params)  # checks it again, and keeps later changes out
-        self._check_length(len(prompt.tokens), params)
-        self.check_tokens(prompt.tokens, "prompt")
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             self.check_tokens(getattr(params, name) or (), name)
         for name in ("logprobs", "prompt_logprobs"):
             self._check_logprobs(getattr(params, name) or 0, name)
+        pattern = Request("", Prompt([]), params, 0, grammars=grammars)
+        pattern.end_tokens = [] if params.ignore_eos and not (grammars and grammars.answer) else self._end_tokens
+        pattern.stop_tokens = frozenset([*pattern.end_tokens, *(params.stop_token_ids or ())])
+        if params.allowed_token_ids:
+            pattern.allowed = token_mask(params.allowed_token_ids, self.vocabulary)
+        if SharedRules.apply_to(params):
+            pattern.rules = SharedRules(params, pattern.stop_tokens, self._bad_words(params.bad_words or []))
+        return pattern
+
+    def request(self, request_id: str, prompt: Prompt, pattern: Request, priority: int = 0) -> Request:
+        params, room = pattern.params, self.context - len(prompt.tokens)
+        self._check_length(len(prompt.tokens), params)
+        self.check_tokens(prompt.tokens, "prompt")
         if priority and self._settings.scheduling_policy != "priority":
             raise RequestError("priority needs an engine started with --scheduling-policy priority.", "priority")
-        room = self.context - len(prompt.tokens)
-        request = Request(request_id, prompt, params, room, stream, priority, grammars=grammars)
-        if params.max_tokens is not None:
-            request.max_tokens = min(room, params.max_tokens)
-        if params.allowed_token_ids:
-            request.allowed = token_mask(params.allowed_token_ids, self.vocabulary)
-        for word in params.bad_words or ():
-            for spelling in (word.lstrip(), f" {word.lstrip()}"):
-                tokens = self.tokenizer.encode(spelling, add_special_tokens=False)
-                self.check_tokens(tokens, "bad_words")
-                request.bad_words += [tokens] if tokens and spelling.strip() else []
+        request = dataclasses.replace(
+            pattern, id=request_id, prompt=prompt, priority=priority, arrived=time.monotonic()
+        )
+        request.max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
+        if pattern.rules:
+            request.repeated = pattern.rules.repeated_in(prompt.tokens)
         return request
 
+    def _bad_words(self, words: list[str]) -> list[list[int]]:
+        spellings = [lead + word.lstrip() for word in words if word.strip() for lead in ("", " ")]
+        encoded = [self.tokenizer.encode(spelling, add_special_tokens=False) for spelling in spellings]
+        for tokens in encoded:
+            self.check_tokens(tokens, "bad_words")
+        return [tokens for tokens in encoded if tokens]
+
     def check_tokens(self, tokens: Iterable[int], name: str) -> None:
+        checkpoint()
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.vocabulary:
                 message = f"{name} has the token id {token}, outside this model's 0 to {self.vocabulary - 1}."

@@ -4,7 +4,9 @@ import contextlib
 import json
 from typing import Any
 
+from firstlight.config import limits
 from firstlight.errors import RequestError
+from firstlight.frontend.turns import checkpoint
 
 Message = dict[str, Any]
 TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -25,6 +27,7 @@ def _picture(part: Message, where: str) -> Message:
 
 
 def _part(part: Any, where: str) -> Message:
+    checkpoint()
     part = {"text": part} if isinstance(part, str) else part
     kind = part.get("type", "image" if part.keys() & PICTURE_KEYS else "text") if isinstance(part, dict) else None
     if not isinstance(kind, str):
@@ -50,6 +53,7 @@ def _content(content: Any, where: str) -> str | list[Message]:
 
 def _tool_call(call: Any, where: str) -> Message:
     """Templates expect the arguments as an object, though the API carries them as JSON text."""
+    checkpoint()
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise _wrong(where, "needs a function with a name")
@@ -60,6 +64,7 @@ def _tool_call(call: Any, where: str) -> Message:
 
 
 def _message(message: Any, where: str) -> Message:
+    checkpoint()
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise _wrong(where, "must be an object with a role")
     result = {key: value for key, value in message.items() if value is not None}
@@ -78,6 +83,7 @@ def _message(message: Any, where: str) -> Message:
 def normalize(messages: Any) -> list[Message]:
     if not isinstance(messages, (list, tuple)) or not messages:
         raise _wrong("messages", "must be a list with at least one message")
+    limits.check_limit(len(messages), limits.MESSAGES, "messages", "messages")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 

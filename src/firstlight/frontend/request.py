@@ -3,12 +3,14 @@
 import hashlib
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from firstlight.config.sampling import SamplingParams
-from firstlight.frontend.constraint import Grammars
-from firstlight.ir.batch import Picture
+from firstlight.frontend.grammars.constraint import Grammars
+from firstlight.ir.batch import NO_INDICES, Picture
 from firstlight.ir.floats import Array
 from firstlight.ir.state import BLOCK_TOKENS
+from firstlight.runner.logit_rules import SharedRules
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Prompt:
     cache_salt: str | None = None
     pictures: tuple[Picture, ...] = ()
 
-    @property
+    @cached_property
     def extra_keys(self) -> dict[int, bytes]:
         """By block: what its cache depends on besides its tokens. Later blocks inherit it through their parents."""
         extra_keys = {0: b"salt:" + hashlib.sha256(self.cache_salt.encode()).digest()} if self.cache_salt else {}
@@ -37,7 +39,12 @@ class Request:
     stream: bool = False  # report every step, not only the end
     priority: int = 0
     allowed: Array | None = None  # a token mask
-    bad_words: list[list[int]] = field(default_factory=list)
+    end_tokens: list[int] = field(default_factory=list)  # the model's own, unless they are ignored
+    stop_tokens: frozenset[int] = frozenset()  # those, and the request's
+    rules: SharedRules | None = None
+    repeated: Array = field(default_factory=lambda: NO_INDICES)  # the prompt's tokens under a repetition penalty
     grammars: Grammars | None = None
     visible: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser to find
+    call: object | None = None  # in a server, shared by the prompts of one HTTP request; calls share the engine fairly
+    seed: int = 0  # of the first choice; the engine sets it
     arrived: float = field(default_factory=time.monotonic)

@@ -1,5 +1,6 @@
 """Generated tokens into text that is safe to send: whole characters, and never the start of a stop string."""
 
+import bisect
 import codecs
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -18,7 +19,7 @@ def partial_match(text: str, markers: list[str]) -> int:
 
 class TextStream:
     def __init__(self, stops: list[str], keep_stop: bool) -> None:
-        self._stops, self._keep_stop = stops, keep_stop
+        self._stops, self._keep_stop = sorted(stops), keep_stop
         self._decoder = _Utf8Decoder(errors="replace")
         self._ready: list[str] = []
         self._held = ""
@@ -34,10 +35,16 @@ class TextStream:
             self._held = ""
             self._decoder.reset()
             return stop
-        safe = len(text) - partial_match(text, self._stops)
+        # Each character that is passed over here leaves for good, so long stops cost no more than short ones.
+        starts = range(len(text)) if self._stops else ()
+        safe = next((at for at in starts if self._may_grow(text[at:])), len(text))
         self._ready.append(text[:safe])
         self._held = text[safe:]
         return None
+
+    def _may_grow(self, text: str) -> bool:
+        after = bisect.bisect_right(self._stops, text)
+        return after < len(self._stops) and self._stops[after].startswith(text)
 
     def close(self) -> None:
         self._ready.append(self._held + self._decoder.decode(b"", final=True))

@@ -4,6 +4,7 @@ import datetime
 import functools
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -11,10 +12,12 @@ import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
 from firstlight.checkpoint.files import read_json, read_text
+from firstlight.config import limits
 from firstlight.errors import Cause, RequestError, StartError
 from firstlight.frontend import history
 from firstlight.frontend.messages import Message
 from firstlight.frontend.tokenizer import Tokenizer
+from firstlight.frontend.turns import checkpoint
 
 END_MARK = "\U000f0000firstlight-continues-here"
 
@@ -29,20 +32,42 @@ class _GenerationTag(ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Environment(sandbox.ImmutableSandboxedEnvironment):
+    """A template can loop for long and write nothing, but hardly without looking something up."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        checkpoint()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        checkpoint()
+        return super().getitem(obj, argument)
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        checkpoint()
+        kept.append(piece)
+        size += len(piece)
+        limits.check_limit(size, limits.PROMPT_CHARACTERS, "or more characters of prompt", "messages")
+    return "".join(kept)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    # Indenting can make a deep value hundreds of times as long.
+    return encoder.encode(value) if encoder.indent is None else _joined(encoder.iterencode(value))
 
 
 @functools.lru_cache(maxsize=16)
 def compile_template(source: str) -> jinja2.Template:
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
-    )
+    environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag])
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().astimezone().strftime(pattern)
@@ -134,7 +159,10 @@ class ChatTemplate:
             messages = [item | {"role": "system"} if item["role"] == "developer" else item for item in messages]
         fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
         try:
-            text = compile_template(source).render({"documents": None} | self._variables | (variables or {}) | fixed)
+            given = {"documents": None} | self._variables | (variables or {}) | fixed
+            text = _joined(compile_template(source).generate(given))
+        except RequestError:
+            raise
         except Exception as error:  # a template is a program, and fails as any can
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from error
         if continue_final_message and END_MARK not in text:

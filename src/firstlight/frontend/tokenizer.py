@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer: text to ids, and each id to its bytes."""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,8 +11,11 @@ import tokenizers
 
 from firstlight.checkpoint.files import Json, corrupt, read_json, read_text
 from firstlight.errors import Cause, RequestError, StartError
+from firstlight.frontend import long_text
+from firstlight.frontend.turns import checkpoint
 
 CACHED_WORDS = 256
+QUICK_TOKENS = 1000
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -43,6 +47,8 @@ class Tokenizer:
             self.backend = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # the library raises the bare Exception
             raise corrupt(path, f"is not a valid tokenizer: {error}") from error
+        self.source = source.encode()  # for the sandbox, which may start when the file is gone
+        self.size: int = self.backend.get_vocab_size()
         self.backend.no_truncation()
         self.backend.no_padding()
         # Each thread keeps its own cache of words, which at the library's 10,000 grows to 5 MB a thread.
@@ -63,18 +69,31 @@ class Tokenizer:
         found: int | None = self.backend.token_to_id(token) if token else None
         return found
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, most: float = math.inf) -> list[int]:
+        """It may stop early, once it has more than `most` tokens."""
+        checkpoint()
         try:
-            # The batch form releases the GIL.
+            if len(text) > 2 * long_text.WINDOW:
+                before, after = self._wrapping() if add_special_tokens else ([], [])
+                return before + long_text.encode(self.backend, text, most) + after
+            # The batch forms release the GIL.
             encodings: Any = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         except (TypeError, UnicodeError) as error:
             raise RequestError("The text is not valid Unicode.", "prompt") from error
         ids: list[int] = encodings[0].ids
         return ids
 
+    def _wrapping(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a text."""
+        sample = self.backend.encode("a")
+        own = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
+
     def decode(self, tokens: Iterable[int], skip_special_tokens: bool = False) -> str:
-        text: str = self.backend.decode(list(tokens), skip_special_tokens=skip_special_tokens)
-        return text
+        tokens = list(tokens)
+        if len(tokens) > QUICK_TOKENS:  # this form releases the GIL
+            return str(self.backend.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0])
+        return str(self.backend.decode(tokens, skip_special_tokens=skip_special_tokens))
 
     def piece(self, token: int) -> bytes:
         """The bytes that a token adds in the middle of a text; none for an id past the vocabulary."""

@@ -67,6 +67,16 @@ class PicturePart:
     tokens: range  # counted from the picture's first
 
 
+@dataclass(frozen=True)
+class EncoderOrder:
+    """What the vision tower does between two steps. Without a key, it gives up the picture that it is at."""
+
+    key: bytes | None = None
+    pixels: Array | None = None  # only with a picture's first order
+    seconds: float = 0
+    keep: frozenset[bytes] = frozenset()  # the other pictures whose features are still needed
+
+
 NO_SLOT = -1
 
 

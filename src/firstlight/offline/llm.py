@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -125,7 +125,8 @@ class LLM:
     def reset_prefix_cache(self) -> bool:
         with self._lock:
             for engine in self._engines:
-                engine.scheduler.forget_all()
+                with engine.interruptible():
+                    engine.scheduler.forget_all()
         return True
 
     def _prompt(self, item: Any) -> Prompt:
@@ -150,27 +151,38 @@ class LLM:
             )
         each_priority = _one_each(priorities or 0, len(prompts), "priority")
         distinct = {id(item): item for item in each_params}
-        grammars = {key: self._intake.compile_structure(item.structured_outputs) for key, item in distinct.items()}
+        intake = self._intake
+        patterns = {
+            key: intake.pattern(item, intake.compile_structure(item.structured_outputs))
+            for key, item in distinct.items()
+        }
         answers: dict[Request, list[Delta]] = {
-            self._intake.request(
-                str(next(self._ids)), prompt, own_params, priority=priority, grammars=grammars[id(own_params)]
-            ): []
+            intake.request(str(next(self._ids)), prompt, patterns[id(own_params)], priority): []
             for prompt, own_params, priority in zip(prompts, each_params, each_priority, strict=True)
         }
         with self._lock, contextlib.ExitStack() as stack:
             advance = stack.enter_context(progress("Processed prompts", len(prompts), "prompt")) if use_tqdm else None
-            router = Router(len(self._engines))
-            for request in answers:
-                engine = self._engines[router.assign(request)]
-                stack.callback(engine.abort, request)  # so that an interrupt leaves the engine clean
-                engine.add(request)
-            while busy := [engine for engine in self._engines if engine.busy]:
-                for engine in busy:
-                    engine.launch()
-                for delta in (delta for engine in busy for delta in engine.step()):
-                    if delta.error:
-                        raise delta.error
-                    answers[delta.request].append(delta)
-                    if advance and len(answers[delta.request]) == delta.request.params.n:
-                        advance(1)
-        return [request_output(choices, self._intake.tokenizer) for choices in answers.values()]
+            for engine in self._engines:
+                stack.enter_context(engine.interruptible())
+            error = self._collect(answers, advance or (lambda _: None))
+        if error:
+            raise error
+        return [request_output(choices, intake.tokenizer) for choices in answers.values()]
+
+    def _collect(self, answers: dict[Request, list[Delta]], advance: Callable[[int], object]) -> Exception | None:
+        """One choice's error ends them all. It is returned, since the engines and their caches are still sound."""
+        router, error = Router(len(self._engines)), None
+        homes = {request: self._engines[router.assign(request)] for request in answers}
+        for request, engine in homes.items():
+            engine.add(request)
+        while busy := [engine for engine in self._engines if engine.busy]:
+            for engine in busy:
+                engine.launch()
+            for delta in [delta for engine in busy for delta in engine.step()]:
+                answers[delta.request].append(delta)
+                advance(len(answers[delta.request]) == delta.request.params.n)
+                error = error or delta.error
+            while error and homes:
+                request, engine = homes.popitem()
+                engine.abort(request)
+        return error

@@ -1,13 +1,16 @@
-"""One sequence's penalties, biases and bans, as edits to its next row of logits."""
+"""Penalties, biases and bans, as edits to a row of logits. An array of edits is sorted by token."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
 from firstlight.config.sampling import SamplingParams
-from firstlight.ir.batch import LOGIT_EDIT
+from firstlight.ir.batch import LOGIT_EDIT, NO_EDITS, NO_INDICES
 from firstlight.ir.floats import Array
+
+PHRASE_WEIGHT = 64  # matching a phrase costs a step as much as this many edits
 
 
 def token_mask(tokens: Iterable[int], vocabulary: int) -> Array:
@@ -16,62 +19,99 @@ def token_mask(tokens: Iterable[int], vocabulary: int) -> Array:
     return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
-class LogitRules:
-    """Updated token by token, so a step's cost does not grow with the history."""
+def leaves_a_token(mask: Array | None, edits: Array | None, vocabulary: int) -> bool:
+    bits = np.ones(vocabulary, np.uint8) if mask is None else np.unpackbits(mask.view(np.uint8), bitorder="little")
+    if edits is not None:
+        bits[edits["token"][edits["bias"] == -np.inf]] = 0
+    return bool(bits[:vocabulary].any())
 
-    def __init__(
-        self, params: SamplingParams, prompt: list[int], end_tokens: Iterable[int], bad_words: list[list[int]]
-    ) -> None:
-        self._params = params
-        self._end_tokens = list(end_tokens)
-        self._bad_words = bad_words
-        self._penalizes = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-        self._places: dict[int, int] = {}
-        self._edits = np.empty(16, LOGIT_EDIT)
-        self._output: list[int] = []
-        self._counts: dict[int, int] = {}
-        for token, bias in (params.logit_bias or {}).items():
-            self._edit_of(token)["bias"] = bias
-        if params.repetition_penalty != 1:
-            for token in set(prompt):
-                self._edit_of(token)["repetition"] = params.repetition_penalty
+
+def _with(edits: Array, tokens: Array | list[int], field: str, values: float | list[float]) -> Array:
+    """A copy in which these tokens have entries, with one field set."""
+    every = np.union1d(edits["token"], np.asarray(tokens, np.int32))
+    wider = np.zeros(len(every), LOGIT_EDIT)
+    wider["token"], wider["repetition"] = every, 1
+    wider[every.searchsorted(edits["token"])] = edits
+    wider[field][every.searchsorted(tokens)] = values
+    return wider
+
+
+class SharedRules:
+    """What a request's settings alone decide. It is built once, away from the engine's thread, for all its choices."""
+
+    def __init__(self, params: SamplingParams, stop_tokens: Iterable[int], bad_words: list[list[int]]) -> None:
+        self.params = params
+        self.penalizes = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        bias = params.logit_bias or {}
+        biased = _with(NO_EDITS, list(bias), "bias", list(bias.values()))
+        self.edits = _with(biased, [word[0] for word in bad_words if len(word) == 1], "bias", -np.inf)
+        self.early_edits = _with(self.edits, list(stop_tokens), "bias", -np.inf) if params.min_tokens else self.edits
+        self.phrases: dict[int, list[tuple[list[int], int]]] = defaultdict(list)  # by the token before the last
+        for *opening, last in bad_words:
+            if opening:
+                self.phrases[opening[-1]].append((opening, last))
+        self.weight = len(self.early_edits) + PHRASE_WEIGHT * max(map(len, self.phrases.values()), default=0)
 
     @staticmethod
     def apply_to(params: SamplingParams) -> bool:
         penalizes = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         return bool(penalizes or params.logit_bias or params.min_tokens or params.bad_words)
 
-    def _edit_of(self, token: int) -> np.void:
-        """A view of the token's entry, which is added if it is new."""
-        if token not in self._places:
-            if len(self._places) == len(self._edits):
-                self._edits = np.concatenate([self._edits, self._edits])
-            self._edits[len(self._places)] = token, 0, 1, 0
-            self._places[token] = len(self._places)
-        edit: np.void = self._edits[self._places[token]]
-        return edit
+    def repeated_in(self, prompt: list[int]) -> Array:
+        """The prompt's tokens that the repetition penalty applies to."""
+        return np.unique(np.array(prompt, np.int32)) if self.params.repetition_penalty != 1 else NO_INDICES
+
+
+class LogitRules:
+    """One choice's. It has edits of its own only under a penalty, and updates those token by token."""
+
+    def __init__(self, shared: SharedRules, repeated: Array) -> None:
+        self._shared, self._params, self._repeated = shared, shared.params, repeated
+        self._output: list[int] = []
+        self._counts: dict[int, int] = {}
+        self._own: Array | None = None
 
     def accept(self, token: int) -> None:
         self._output.append(token)
-        if self._penalizes:
+        if len(self._output) == self._params.min_tokens:
+            self._own = None
+        if self._shared.penalizes:
             self._counts[token] = self._counts.get(token, 0) + 1
-            edit = self._edit_of(token)
-            edit["repetition"] = self._params.repetition_penalty
-            edit["penalty"] = self._params.presence_penalty + self._params.frequency_penalty * self._counts[token]
+            if self._own is not None:
+                self._own = self._penalized(self._own, token)
 
     def fork(self) -> "LogitRules":
         """A copy that can accept draft tokens without affecting this one."""
         fork = copy.copy(self)
-        fork._places, fork._edits = dict(self._places), self._edits.copy()
         fork._output, fork._counts = list(self._output), dict(self._counts)
         return fork
 
     def edits(self) -> Array:
-        banned = [word[-1] for word in self._bad_words if len(word) == 1 or self._output[1 - len(word) :] == word[:-1]]
-        if len(self._output) < self._params.min_tokens:
-            banned += self._end_tokens
-        for token in banned:
-            self._edit_of(token)
-        edits = self._edits[: len(self._places)].copy()
-        edits["bias"][[self._places[token] for token in banned]] = -np.inf
+        """The array is never changed afterwards."""
+        shared, output = self._shared, self._output
+        edits = shared.early_edits if len(output) < self._params.min_tokens else shared.edits
+        if shared.penalizes:
+            edits = self._own = self._built_on(edits) if self._own is None else self._own
+        phrases = shared.phrases.get(output[-1], ()) if output else ()
+        banned = [last for opening, last in phrases if output[-len(opening) :] == opening]
+        return _with(edits, banned, "bias", -np.inf) if banned else edits
+
+    def _penalty(self, token: int) -> float:
+        return self._params.presence_penalty + self._params.frequency_penalty * self._counts[token]
+
+    def _built_on(self, edits: Array) -> Array:
+        drawn = list(self._counts)
+        edits = _with(edits, np.append(self._repeated, np.array(drawn, np.int32)), "repetition", self._repetition)
+        edits["penalty"][edits["token"].searchsorted(drawn)] = [self._penalty(token) for token in drawn]
         return edits
+
+    @property
+    def _repetition(self) -> float:
+        return self._params.repetition_penalty
+
+    def _penalized(self, edits: Array, token: int) -> Array:
+        place = int(edits["token"].searchsorted(token))
+        is_known = place < len(edits) and edits[place]["token"] == token
+        entry = token, edits[place]["bias"] if is_known else 0, self._repetition, self._penalty(token)
+        parts = edits[:place], np.array([entry], LOGIT_EDIT), edits[place + int(is_known) :]
+        return np.frombuffer(b"".join(part.data for part in parts), LOGIT_EDIT)

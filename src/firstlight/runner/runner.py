@@ -4,7 +4,7 @@ import os
 
 from firstlight.backends import dispatch
 from firstlight.backends.backend import Advance, Capacity, Footprint, ProcessGroup, Resizable, Target
-from firstlight.ir.batch import Batch, Result
+from firstlight.ir.batch import Batch, EncoderOrder, Result
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model
 from firstlight.runner import trials
@@ -40,6 +40,9 @@ class Runner:
         positions = batch.positions if batch.mrope_positions is None else batch.mrope_positions
         batch.inputs |= {name: rotary.table(positions) for name, rotary in self._rotaries.items()}
         return self.executable.run(self._encoder.supply(batch) if self._encoder and batch.pictures else batch)
+
+    def encode(self, order: EncoderOrder) -> bool:
+        return self._encoder.follow(order) if self._encoder else True
 
     def profile(self, with_pictures: bool) -> Footprint:
         if self._encoder and with_pictures:

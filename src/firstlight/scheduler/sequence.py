@@ -2,10 +2,20 @@
 
 import hashlib
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from firstlight.ir.batch import NO_SLOT, StateSlots
 from firstlight.ir.state import BLOCK_TOKENS
+
+
+class Order(NamedTuple):
+    """The lowest goes first, and is preempted last."""
+
+    priority: int
+    tier: int  # above 0 for the further choices of a call that has many
+    arrival: int
 
 
 @dataclass(eq=False)
@@ -13,11 +23,13 @@ class Sequence:
     """There is no prefill or decode phase: a sequence can run while it has tokens known but not computed."""
 
     tokens: list[int]
-    order: tuple[int, int]  # priority, then arrival; the lowest goes first and is preempted last
+    order: Order
     wanted: int  # the first position whose logits are still wanted
     extra_keys: dict[int, bytes] = field(default_factory=dict)  # by block: what its cache depends on besides tokens
     drafts: list[int] = field(default_factory=list)  # guesses at the tokens to come
+    barrier: Callable[[int], int | None] | None = None  # from a position, to one that it cannot pass yet
     computed: int = 0
+    is_decoding: bool = False  # it has drawn a token since it was admitted
     cached: int | None = None  # tokens that the prefix cache supplied at first admission
     running: bool = False
     tables: "dict[int, array[int]]" = field(default_factory=dict)  # by window: the block for each 16 tokens
@@ -28,6 +40,20 @@ class Sequence:
     backup: int = NO_SLOT  # while drafts run: the state after the first `backup_position` tokens
     backup_position: int = 0
     _keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def left(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether every step owes it a token."""
+        return self.is_decoding and not self.order.tier
+
+    def reach(self, start: int) -> int:
+        """How far its known tokens may run from `start` now."""
+        barrier = self.barrier(start) if self.barrier else None
+        return len(self.tokens) if barrier is None else barrier
 
     @property
     def reusable(self) -> int:
@@ -47,7 +73,7 @@ class Sequence:
         self.wanted = len(self.tokens) - 1
         if self.computed > self.wanted:  # recurrent state cannot be cut at a token, so it returns to its backup
             self.computed = self.wanted if self.backup == NO_SLOT else self.backup_position
-        self.drafts = []
+        self.drafts, self.is_decoding = [], self.running
 
 
 @dataclass(slots=True)

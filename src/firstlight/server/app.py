@@ -42,7 +42,7 @@ def _model_card(service: Service, name: str) -> Json:
         "object": "model",
         "created": service.started,
         "owned_by": "firstlight",
-        "root": service.settings.model,
+        "root": service.settings.model_title,
         "parent": None,
         "max_model_len": service.intake.context,
         "permission": [],

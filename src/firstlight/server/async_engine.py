@@ -1,8 +1,9 @@
 """Carries requests from the event loop to the engines' threads, and deltas back."""
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from firstlight.config import limits
 from firstlight.config.settings import Settings
@@ -13,9 +14,10 @@ from firstlight.engine.routing import Router
 from firstlight.engine.stats import Timeline
 from firstlight.errors import EngineError, RequestError
 from firstlight.frontend.request import Request
-from firstlight.server.heap import return_free_memory
+from firstlight.hardware.heap import return_free_memory
 
-STOP_SECONDS = 2
+STOP_SECONDS = 0.2  # for the step in progress; its thread does not keep the process alive
+ROUTED_BY_PREFIX = 64  # of a call's prompts, since that reads all their tokens
 QUIET_SECONDS = 1  # with no request, after which freed memory goes back to the system
 
 
@@ -28,10 +30,20 @@ class OutputStream:
         self.generated = 0
         self.timelines: list[Timeline] = []  # of the choices that have ended
         self.error: Exception | None = None
-        self._pending: dict[tuple[Request, int], Delta] = {}
+        self._pending: OrderedDict[tuple[Request, int], Delta] = OrderedDict()
+        self._logprobs = 0  # that wait here or, where nothing is streamed, for the reply
         self._changed = asyncio.Event()
 
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._pending)
+
     def put(self, delta: Delta) -> None:
+        self._logprobs += delta.logprob_count
+        if self._logprobs > limits.LOGPROBS:
+            held = f"The reply has more than {limits.LOGPROBS:,} logprobs waiting, which is the limit."
+            self.fail(RequestError(f"{held} Ask for fewer, or stream it and read it as it comes.", "logprobs"))
+            return
         if (earlier := self._pending.setdefault((delta.request, delta.index), delta)) is not delta:
             earlier.extend(delta)
         self.generated += len(delta.tokens)
@@ -48,13 +60,15 @@ class OutputStream:
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
         while self.unfinished or self._pending or self.error:
-            await self._changed.wait()
-            self._changed.clear()
             if self.error:
                 raise self.error
-            deltas, self._pending = self._pending, {}
-            for delta in deltas.values():
-                yield delta
+            if not self._pending:
+                self._changed.clear()
+                await self._changed.wait()
+                continue
+            delta = self._pending.popitem(last=False)[1]
+            self._logprobs -= delta.logprob_count * delta.request.stream
+            yield delta
 
 
 class AsyncEngine:
@@ -72,10 +86,12 @@ class AsyncEngine:
         self._tidying: asyncio.TimerHandle | None = None
 
         def publish(deltas: list[Delta]) -> None:
-            loop.call_soon_threadsafe(self._deliver, deltas)
+            with suppress(RuntimeError):  # the loop has closed during the step
+                loop.call_soon_threadsafe(self._deliver, deltas)
 
         def fail(error: BaseException) -> None:
-            loop.call_soon_threadsafe(self._fail, error)
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(self._fail, error)
 
         self._loops = [EngineLoop(engine, publish, fail) for engine in engines]
 
@@ -86,7 +102,7 @@ class AsyncEngine:
     @contextmanager
     def submit(self, requests: list[Request]) -> Iterator[OutputStream]:
         """Leaving the block aborts whatever has not finished."""
-        outputs = OutputStream(requests)
+        outputs, call = OutputStream(requests), object()
         sequences, tokens = outputs.unfinished, sum(len(item.prompt.tokens) * item.params.n for item in requests)
         picture_bytes = sum(picture.pixels.nbytes for item in requests for picture in item.prompt.pictures)
         if picture_bytes and self._picture_bytes and self._picture_bytes + picture_bytes > limits.QUEUED_PICTURE_BYTES:
@@ -95,9 +111,9 @@ class AsyncEngine:
         self._picture_bytes += picture_bytes
         if self._tidying:
             self._tidying.cancel()
-        for request in requests:
-            self._open[request] = outputs
-            self._loops[self._router.assign(request)].add(request)
+        for place, request in enumerate(requests):
+            self._open[request], request.call = outputs, call
+            self._loops[self._router.assign(request, place < ROUTED_BY_PREFIX)].add(request)
         try:
             yield outputs
         finally:

@@ -1,35 +1,48 @@
-"""The life of one POST: read and check it off the event loop, answer it, and stop the payload its client leaves."""
+"""The life of one POST: read it, check it off the event loop, answer it, and stop all that when its client leaves."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import ExitStack, aclosing
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
 from typing import Protocol
 
+import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from firstlight.config import limits
 from firstlight.console import log
+from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
 from firstlight.frontend.request import Request
+from firstlight.frontend.turns import checkpoint
 from firstlight.server.async_engine import OutputStream
 from firstlight.server.parsing import decode
-from firstlight.server.replies import Events, Json, error_response, json_response
+from firstlight.server.replies import Json, error_response
 from firstlight.server.service import Service
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+INLINE_BYTES = 64 << 10  # of a reply or a chunk that the event loop writes itself
+PIECE_BYTES = 256 << 10
+LOOP_SECONDS = 0.005  # for which one stream may keep the event loop
 
 
 class Exchange(Protocol):
-    """One checked call to a route that generates."""
+    """One checked call to a route that generates. Its methods run on any thread, one at a time."""
 
     requests: list[Request]
     streams: bool
 
-    async def reply(self, outputs: OutputStream) -> Json: ...
+    def size_of(self, delta: Delta) -> int:
+        """Roughly the bytes that a delta becomes."""
 
-    def events(self, outputs: OutputStream) -> Events:
-        """The whole stream, with any error inside it."""
+    def reply(self, deltas: list[Delta]) -> Json: ...
+
+    def events(self, delta: Delta) -> Iterable[bytes]: ...
+
+    def last_events(self, error: Exception | None) -> Iterable[bytes]: ...
 
 
 # Runs off the event loop, may be slow, and may raise RequestError. A route that generates nothing returns its reply.
@@ -44,6 +57,13 @@ async def _disconnect(receive: Receive) -> None:
 def _check_size(size: int) -> None:
     if size > limits.BODY_BYTES:
         raise RequestError(f"The request is larger than the limit of {limits.BODY_BYTES >> 20} MiB.", status=413)
+
+
+async def _send_body(send: Send, content: bytes, is_last: bool) -> None:
+    """In pieces, so that the socket's buffer never holds a second copy."""
+    for start in range(0, len(content) or is_last, PIECE_BYTES):
+        more = not is_last or start + PIECE_BYTES < len(content)
+        await send({"type": "http.response.body", "body": content[start : start + PIECE_BYTES], "more_body": more})
 
 
 class Endpoint:
@@ -70,49 +90,81 @@ class Endpoint:
     async def _read(self, scope: Scope, receive: Receive, reserved: ExitStack) -> bytearray:
         announced = Headers(scope=scope).get("content-length", "")
         _check_size(int(announced) if announced.isdecimal() else 0)
-        body = bytearray()
+        body, began, hold = bytearray(), time.monotonic(), reserved.enter_context(self._service.bodies.account())
         while True:
+            seconds = began + limits.BODY_SECONDS + len(body) / limits.BODY_RATE - time.monotonic()
             try:
-                message = await asyncio.wait_for(receive(), limits.BODY_SILENCE_SECONDS)
+                message = await asyncio.wait_for(receive(), min(seconds, limits.BODY_SILENCE_SECONDS))
             except asyncio.TimeoutError:
-                raise RequestError("The request's body stopped arriving.", status=408) from None
+                least = f"at least {limits.BODY_RATE >> 10} KiB a second"
+                raise RequestError(
+                    f"The request's body stopped arriving. It must come at {least}.", status=408
+                ) from None
             if message["type"] == "http.disconnect":
                 raise RequestError("The client left.")
-            reserved.enter_context(self._service.holding(len(message.get("body", b""))))
+            hold(len(message.get("body", b"")))
             body += message.get("body", b"")
             _check_size(len(body))
             if not message.get("more_body"):
                 return body
 
-    def _prepare(self, body: bytearray, request_id: str) -> Exchange | Json:
-        exchange = self._handler(self._service, decode(bytes(body)), request_id)
-        if self._service.settings.enable_log_requests and not isinstance(exchange, dict):
+    def _prepare(self, body: bytearray, request_id: str) -> Exchange | bytes:
+        exchange = self._handler(self._service, decode(body), request_id)
+        if isinstance(exchange, dict):
+            return msgspec.json.encode(exchange)
+        if self._service.settings.enable_log_requests:
             for request in exchange.requests:
+                checkpoint()
                 log.info("Request %s: %r, %r", request.id, request.prompt.text or request.prompt.tokens, request.params)
         return exchange
 
     async def _answer(self, body: bytearray, reserved: ExitStack, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
+        service, request_id = self._service, scope["state"]["request_id"]
         try:
-            exchange = await asyncio.to_thread(self._prepare, body, scope["state"]["request_id"])
+            work = partial(self._prepare, body, request_id)
+            exchange = await service.offload.run(work, len(body), limits.CHECK_SECONDS)
             body.clear()
             reserved.close()
-            if isinstance(exchange, dict):
-                response = json_response(exchange)
+            if isinstance(exchange, bytes):
+                content = exchange
             else:
                 with service.async_engine.submit(exchange.requests) as outputs, service.traced(scope, outputs):
                     if exchange.streams:
-                        await self._stream(exchange.events(outputs), send)
+                        await self._stream(exchange, outputs, send)
                         return
-                    response = json_response(await exchange.reply(outputs))
+                    content = await self._whole(exchange, outputs)
+            del exchange
+            if len(content) > PIECE_BYTES:
+                reserved.enter_context(service.replies.account())(len(content))
         except Exception as error:
-            response = error_response(error, scope)
-        await response(scope, receive, send)
+            await error_response(error, scope)(scope, receive, send)
+            traceback.clear_frames(error.__traceback__)  # they hold the request, in a cycle
+            return
+        headers = [(b"content-length", str(len(content)).encode()), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_body(send, content, is_last=True)
 
-    @staticmethod
-    async def _stream(events: Events, send: Send) -> None:
+    async def _written(self, write: Callable[[], bytes], size: int) -> bytes:
+        return write() if size <= INLINE_BYTES else await self._service.offload.run(write, size)
+
+    async def _whole(self, exchange: Exchange, outputs: OutputStream) -> bytes:
+        deltas = [delta async for delta in outputs]
+        return await self._written(
+            lambda: msgspec.json.encode(exchange.reply(deltas)), sum(map(exchange.size_of, deltas))
+        )
+
+    async def _stream(self, exchange: Exchange, outputs: OutputStream, send: Send) -> None:
+        def joined(delta: Delta) -> bytes:
+            return b"".join(exchange.events(delta))
+
         await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
-        async with aclosing(events):
-            async for piece in events:
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-        await send({"type": "http.response.body"})
+        failure, due = None, 0.0
+        try:
+            async for delta in outputs:
+                await _send_body(send, await self._written(partial(joined, delta), exchange.size_of(delta)), False)
+                if outputs.is_behind and time.monotonic() > due:
+                    await asyncio.sleep(0)
+                    due = time.monotonic() + LOOP_SECONDS
+        except Exception as error:
+            failure = error
+        await _send_body(send, b"".join(exchange.last_events(failure)), is_last=True)

@@ -23,7 +23,7 @@ def _gauges(engine: Engine) -> dict[str, float]:
     used = scheduler.usage
     return {
         "num_requests_running": len(scheduler.running),
-        "num_requests_waiting": len(scheduler.waiting),
+        "num_requests_waiting": engine.waiting,
         "kv_cache_usage_perc": used,
         "gpu_cache_usage_perc": used,  # its name in older dashboards
     }

@@ -1,5 +1,7 @@
 """Request bodies into typed structures, within the limits."""
 
+import codecs
+import gc
 import re
 from typing import Any, TypeVar
 
@@ -8,6 +10,7 @@ import msgspec
 from firstlight.config import limits
 from firstlight.console import log
 from firstlight.errors import RequestError
+from firstlight.frontend.turns import checkpoint
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 MOST_UNKNOWN_LOGGED = 100
@@ -35,6 +38,7 @@ _logged: set[str] = set()
 def _check_depth(content: Any) -> None:
     level = [content]
     for _ in range(limits.JSON_DEPTH):
+        checkpoint()
         children = (child for item in level for child in (item.values() if type(item) is dict else item))
         if not (level := [child for child in children if type(child) in (dict, list)]):
             return
@@ -42,14 +46,18 @@ def _check_depth(content: Any) -> None:
 
 
 def decode(content: bytes | bytearray) -> dict[str, Any]:
-    values = sum(content.count(mark) for mark in (b",", b"[", b"{"))
-    limits.check_limit(values, limits.JSON_VALUES, "commas and brackets")
+    containers = content.count(b"[") + content.count(b"{")
+    limits.check_limit(containers + content.count(b","), limits.JSON_VALUES, "commas and brackets")
+    limits.check_limit(containers, limits.JSON_CONTAINERS, "opening brackets")
+    gc.disable()  # or it would walk the new values again and again, all the while holding the GIL
     try:
-        decoded = msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf"))
+        decoded = msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8))
     except RecursionError:
         raise RequestError(f"The request is nested deeper than the limit of {limits.JSON_DEPTH} levels.") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"The request body is not valid JSON: {error}.") from error
+    finally:
+        gc.enable()
     if not isinstance(decoded, dict):
         raise RequestError("The request body must be a JSON object.")
     _check_depth(decoded)
@@ -66,6 +74,7 @@ def _mention_unknown(fields: dict[str, Any], kind: type[Body]) -> None:
 
 
 def convert(fields: dict[str, Any], kind: type[Body]) -> Body:
+    checkpoint()
     _mention_unknown(fields, kind)
     try:
         return msgspec.convert(fields, kind, strict=False)

@@ -1,4 +1,4 @@
-"""The server's own part of the start plan: TLS files and extras, checked before the model loads."""
+"""The server's own part of the start plan: names, TLS files and extras, checked before the model loads."""
 
 import ssl
 from importlib.util import find_spec
@@ -24,6 +24,19 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
         raise StartError(Cause.BAD_ARGUMENT, f"{step} cannot be used: {error.strerror or error}.", fix) from error
     context.verify_mode = ssl.VerifyMode(settings.ssl_cert_reqs)
     return context
+
+
+def check_text(settings: Settings) -> None:
+    """A shell can pass any bytes, but replies and headers must be able to hold these."""
+    sent = {name: getattr(settings, name) for name in ("served_model_name", "api_key")}
+    in_headers = {name: getattr(settings, name) for name in ("allowed_origins", "allowed_methods", "allowed_headers")}
+    for encoding, given in (("UTF-8", sent), ("ASCII", in_headers | {"root_path": [settings.root_path]})):
+        for name, texts in given.items():
+            try:
+                "".join(texts).encode(encoding)
+            except UnicodeError:
+                flag = "--" + name.replace("_", "-")
+                raise StartError(Cause.BAD_ARGUMENT, f"{flag} is not valid {encoding}.", f"retype {flag}") from None
 
 
 def check_extras(settings: Settings) -> None:

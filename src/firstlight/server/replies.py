@@ -1,6 +1,5 @@
 """JSON replies, event streams and errors, as they go on the wire."""
 
-from collections.abc import AsyncGenerator
 from http import HTTPStatus
 from typing import Any
 
@@ -10,9 +9,9 @@ from starlette.types import Scope
 
 from firstlight.console import log
 from firstlight.errors import EngineError, RequestError
+from firstlight.frontend.turns import checkpoint
 
 Json = dict[str, Any]
-Events = AsyncGenerator[bytes, None]
 DONE = b"data: [DONE]\n\n"
 ERROR_TYPES = {401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError", 503: "ServiceUnavailableError"}
 ANTHROPIC_TYPES = {
@@ -21,11 +20,17 @@ ANTHROPIC_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 def json_response(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def written(content: object) -> msgspec.Raw:
+    """Part of a long reply, as JSON already: its dicts would take five times the memory."""
+    checkpoint()
+    return msgspec.Raw(msgspec.json.encode(content))
 
 
 def event(content: Json, name: str | None = None) -> bytes:

@@ -8,24 +8,23 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
-from firstlight.config import limits
 from firstlight.console import log
 from firstlight.errors import EngineError, RequestError
 from firstlight.server.address import BACKLOG, url_of
 from firstlight.server.app import build_app
 from firstlight.server.async_engine import AsyncEngine
+from firstlight.server.connection import Connection
 from firstlight.server.preflight import tls_context
 from firstlight.server.service import Service
 from firstlight.server.status_line import report_statistics
 from firstlight.startup.start import Started
 
-CHECKING_THREADS = limits.FETCHES_AT_ONCE + 8  # so that slow picture sites cannot take them all
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close first
-LAST_WORDS_SECONDS = 1  # for clients to read the error that ends their stream
+LAST_WORDS_SECONDS = 0.3  # for clients to read the error that ends their stream
+ENDING_SECONDS = 1  # of the shutdown timeout, kept for those words and for the exit
 SWITCH_SECONDS = 0.001  # how long the engine's thread may have to wait for the GIL
 
 
@@ -49,7 +48,8 @@ class _Server(uvicorn.Server):
         self._stop.set()
 
     def _cut_off(self) -> None:
-        self._service.async_engine.end_all(RequestError("The server is shutting down.", status=503))
+        for part in (self._service.async_engine, self._service.offload):
+            part.end_all(RequestError("The server is shutting down.", status=503))
         asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._drop_connections)
 
     def _drop_connections(self) -> None:
@@ -60,16 +60,15 @@ class _Server(uvicorn.Server):
         await self._stop.wait()
         seconds = 0 if self._service.async_engine.failure else self._service.settings.shutdown_timeout
         if seconds and (load := self._service.async_engine.load):
-            log.info(
-                "Stopping. %d open requests have %g seconds to finish; a second signal ends them now.", load, seconds
-            )
-        asyncio.get_running_loop().call_later(seconds, self._cut_off)
+            log.info("Stopping within %g seconds. %d requests are open; a second signal ends them now.", seconds, load)
+        asyncio.get_running_loop().call_later(max(0, seconds - min(ENDING_SECONDS, seconds / 2)), self._cut_off)
 
 
 def _config(service: Service) -> uvicorn.Config:
     settings = service.settings
     config = uvicorn.Config(
         build_app(service),
+        http=Connection,
         lifespan="off",
         ws="none",
         backlog=BACKLOG,
@@ -85,7 +84,6 @@ def _config(service: Service) -> uvicorn.Config:
 
 async def serve(started: Started, listener: socket.socket, stop: asyncio.Event | None = None) -> None:
     settings, stop = started.plan.settings, stop or asyncio.Event()
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(CHECKING_THREADS, "firstlight-check"))
     service = Service(settings, started.intake, AsyncEngine(started.engines, settings, stop.set))
     server = _Server(_config(service), service, stop)
     reporting = None if settings.disable_log_stats else asyncio.create_task(report_statistics(started.engines))

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
@@ -12,6 +11,8 @@ from firstlight.config.settings import Settings
 from firstlight.errors import RequestError
 from firstlight.frontend.intake import Intake
 from firstlight.server.async_engine import AsyncEngine, OutputStream
+from firstlight.server.ledger import Ledger
+from firstlight.server.offload import Offload
 
 
 class Service:
@@ -19,7 +20,9 @@ class Service:
         self.settings, self.intake, self.async_engine = settings, intake, async_engine
         self.model_name = settings.model_names[0]
         self.started = int(time.time())
-        self._held_bytes = 0
+        self.offload = Offload()
+        self.bodies = Ledger(limits.ALL_BODIES_BYTES, "The server is receiving too much at once.")
+        self.replies = Ledger(limits.ALL_REPLIES_BYTES, "The server is sending too much at once.")
         self._tracer = None
         if settings.otlp_traces_endpoint:
             from firstlight.server.tracing import Tracer
@@ -30,17 +33,6 @@ class Service:
         if name and name not in self.settings.model_names:
             served = ", ".join(self.settings.model_names)
             raise RequestError(f"The model {name!r:.200} does not exist. This server has: {served}.", "model", 404)
-
-    @contextlib.contextmanager
-    def holding(self, size: int) -> Iterator[None]:
-        """Account for part of a body that has not been checked yet."""
-        if self._held_bytes + size > limits.ALL_BODIES_BYTES:
-            raise RequestError("The server is receiving too much at once. Try again shortly.", status=429)
-        self._held_bytes += size
-        try:
-            yield
-        finally:
-            self._held_bytes -= size
 
     def traced(self, scope: Scope, outputs: OutputStream) -> contextlib.AbstractContextManager[None]:
         return self._tracer.span(dict(Headers(scope=scope)), outputs) if self._tracer else contextlib.nullcontext()

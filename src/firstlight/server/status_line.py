@@ -23,7 +23,7 @@ async def report_statistics(engines: list[Engine]) -> None:
                 "%.0f prompt and %.1f output tokens/s; %d running, %d waiting; cache %.0f%% used; %.0f%% prefix hits",
                 *((total - earlier) / (now - then) for total, earlier in zip(totals, before, strict=True)),
                 sum(len(item.running) for item in schedulers),
-                sum(len(item.waiting) for item in schedulers),
+                sum(engine.waiting for engine in engines),
                 100 * sum(item.usage for item in schedulers) / len(schedulers),
                 100
                 * sum(item.prefix_hits for item in schedulers)

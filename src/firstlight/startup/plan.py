@@ -17,6 +17,7 @@ from firstlight.probing import selection
 from firstlight.probing.cases import Examples, examples_of
 from firstlight.scheduler.scheduler import Limits
 from firstlight.startup.context import check_context
+from firstlight.startup.costs import costs_of
 from firstlight.startup.devices import Devices, choose_devices, preferred_attention, rank_count
 from firstlight.startup.gpu_checks import FoundGpu
 from firstlight.startup.memory import MemoryPlan, fit_memory
@@ -59,6 +60,8 @@ class StartPlan:
             capacity.slots,
             settings.enable_prefix_caching,
             settings.enable_chunked_prefill,
+            settings.long_prefill_token_threshold,
+            costs_of([self.model.programs_of(shard, self.devices.target)[0] for shard in self.shards]),
         )
 
 

@@ -69,10 +69,11 @@ def start_processes(settings: Settings) -> RankPool | None:
 def load_replicas(plan: StartPlan, pool: RankPool | None) -> list[Workers]:
     targets, shards, capacity = plan.devices.targets, plan.shards, plan.memory.capacity
     size = plan.settings.data_parallel_size * sum(item.weight_bytes(targets[0].float_bytes) for item in plan.programs)
+    on_cpu = plan.devices.target.device == "cpu"
     if pool is None:
         with progress("Loading weights", size, "B", delay=1) as advance:
-            return [LocalWorker(Runner(plan.model, shards[0], targets[0], plan.kernels, capacity, advance))]
-    replicas = [Replica(pool, first, shards) for first in range(0, len(targets), len(shards))]
+            return [LocalWorker(Runner(plan.model, shards[0], targets[0], plan.kernels, capacity, advance), on_cpu)]
+    replicas = [Replica(pool, first, shards, on_cpu) for first in range(0, len(targets), len(shards))]
     for replica in replicas if len(shards) > 1 else ():
         replica.connect(targets)
     orders = {

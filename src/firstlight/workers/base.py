@@ -5,19 +5,26 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from firstlight.backends.backend import Capacity, Footprint
-from firstlight.ir.batch import Batch, Samples
+from firstlight.ir.batch import Batch, EncoderOrder, Samples
 
 
 class Workers(Protocol):
     """The ranks of one replica."""
 
     depth: int  # how many batches may be in flight
+    encodes_in_slices: bool  # otherwise a step runs the vision tower for its own pictures
 
     def submit(self, batch: Batch) -> None:
         """Queue a step. Steps run in the order in which they were submitted."""
 
     def collect(self) -> Samples:
         """Wait for the oldest step that has not been collected."""
+
+    def encode(self, order: EncoderOrder) -> bool:
+        """Work on a picture for a while, after the steps in flight. Returns whether it is ready."""
+
+    def discard(self) -> None:
+        """Forget the steps that were not collected, and every picture. It never fails."""
 
     def profile(self, with_pictures: bool) -> list[Footprint]:
         """On GPUs: run the largest step, and report on each rank."""

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from firstlight.backends.backend import Capacity, Footprint
-from firstlight.ir.batch import Batch, Samples
+from firstlight.ir.batch import Batch, EncoderOrder, Samples
 from firstlight.runner.runner import Runner
 
 
 class LocalWorker:
     depth = 1
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, encodes_in_slices: bool) -> None:
+        self.runner, self.encodes_in_slices = runner, encodes_in_slices
         self._batches: list[Batch] = []
 
     def submit(self, batch: Batch) -> None:
@@ -19,6 +19,13 @@ class LocalWorker:
 
     def collect(self) -> Samples:
         return self.runner.step(self._batches.pop()).samples
+
+    def encode(self, order: EncoderOrder) -> bool:
+        return self.runner.encode(order)
+
+    def discard(self) -> None:
+        self._batches.clear()
+        self.runner.encode(EncoderOrder())
 
     def profile(self, with_pictures: bool) -> list[Footprint]:
         return [self.runner.profile(with_pictures)]

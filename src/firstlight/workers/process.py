@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import queue
 import signal
 import subprocess
 import tempfile
@@ -15,6 +14,7 @@ from typing import Any
 
 from firstlight.children import describe_exit, end_group, python_command
 from firstlight.hardware.network import LOOPBACK
+from firstlight.threads import Lane
 from firstlight.workers.base import RankLostError
 from firstlight.workers.rank import Rank
 
@@ -22,35 +22,12 @@ PIPES_VARIABLE = "FIRSTLIGHT_RANK_PIPES"
 SET_PARENT_DEATH_SIGNAL = 1
 
 
-class _Lane:
-    """Runs jobs in order on one thread, which does not keep Python from exiting."""
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="firstlight-rank", daemon=True).start()
-
-    def submit(self, job: Callable[[], Any]) -> "Future[Any]":
-        future: Future[Any] = Future()
-        self._jobs.put((job, future))
-        return future
-
-    def close(self) -> None:
-        self._jobs.put(None)
-
-    def _run(self) -> None:
-        for job, future in iter(self._jobs.get, None):
-            try:
-                future.set_result(job())
-            except Exception as error:
-                future.set_exception(error)
-
-
 class ProcessHandle:
     address, node = LOOPBACK, "this machine"
 
     def __init__(self) -> None:
         (self._calls, own_calls), (self._pulses, own_pulses) = Pipe(), Pipe()
-        self._call_lane, self._pulse_lane = _Lane(), _Lane()
+        self._call_lane, self._pulse_lane = Lane("firstlight-rank"), Lane("firstlight-rank")
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         pipes = own_calls.fileno(), own_pulses.fileno()
         variables = {PIPES_VARIABLE: " ".join(map(str, pipes)), "OPENBLAS_NUM_THREADS": "1"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from firstlight.backends.backend import Capacity, Footprint, ProcessGroup, Rendezvous, Target
 from firstlight.errors import FirstlightError, LinkError, explain_unforeseen
-from firstlight.ir.batch import Batch, Samples
+from firstlight.ir.batch import Batch, EncoderOrder, Samples
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model, Source
 from firstlight.runner.runner import Runner
@@ -72,6 +72,9 @@ class Rank:
     def step(self, batch: Batch, samples: bool) -> Samples | None:
         result = self._runner.step(batch)
         return result.samples if samples else None
+
+    def encode(self, order: EncoderOrder) -> bool:
+        return self._runner.encode(order)
 
     def profile(self, with_pictures: bool) -> Footprint:
         return self._runner.profile(with_pictures)

@@ -1,24 +1,29 @@
 """One replica's ranks, in other processes, as the engine's workers."""
 
-import weakref
+import os
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 from firstlight.backends.backend import Capacity, Footprint, Target
+from firstlight.errors import EngineError
 from firstlight.hardware.network import LOOPBACK
-from firstlight.ir.batch import Batch, Samples
+from firstlight.ir.batch import Batch, EncoderOrder, Samples
 from firstlight.models.layers.sharding import Shard
+from firstlight.threads import Lane, on_release
 from firstlight.workers.pool import Calls, RankPool
 
 LINK_SECONDS = 60
 
 
 class Replica:
-    def __init__(self, pool: RankPool, first_rank: int, shards: list[Shard]) -> None:
-        self.depth = shards[0].stages
+    def __init__(self, pool: RankPool, first_rank: int, shards: list[Shard], encodes_in_slices: bool) -> None:
+        self.depth, self.encodes_in_slices = shards[0].stages, encodes_in_slices
         self._pool, self._shards = pool, dict(enumerate(shards, first_rank))
-        self._steps: deque[Calls] = deque()
-        weakref.finalize(self, pool.close)
+        self._steps: deque[Future[Calls]] = deque()
+        self._lane, self._pid = Lane("firstlight-replica"), os.getpid()
+        on_release(self, pool.close)
 
     def connect(self, targets: list[Target]) -> None:
         """`targets` are those of the whole pool."""
@@ -31,11 +36,29 @@ class Replica:
         pool.results(pool.call("connect", arguments), min(LINK_SECONDS, pool.step_seconds))
 
     def submit(self, batch: Batch) -> None:
-        self._steps.append(self._pool.call("step", {rank: (batch, own.samples) for rank, own in self._shards.items()}))
+        self._steps.append(self._call("step", {rank: (batch, own.samples) for rank, own in self._shards.items()}))
 
     def collect(self) -> Samples:
-        samples: Samples = next(filter(None, self._pool.results(self._steps.popleft(), self._pool.step_seconds)))
+        samples: Samples = next(filter(None, self._results(self._steps.popleft())))
         return samples
+
+    def encode(self, order: EncoderOrder) -> bool:
+        return all(self._results(self._call("encode", dict.fromkeys(self._shards, (order,)))))
+
+    def discard(self) -> None:
+        self._steps.clear()
+        if self._pid == os.getpid():
+            self._call("encode", dict.fromkeys(self._shards, (EncoderOrder(),)))
+
+    def _call(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> "Future[Calls]":
+        """From another thread: if Ctrl-C let only some ranks have a step, they would wait for the rest for ever."""
+        if self._pid != os.getpid():
+            raise EngineError("An LLM with several ranks cannot be used in a forked process. Create it after the fork.")
+        pool = self._pool
+        return self._lane.submit(lambda: pool.call(method, arguments))
+
+    def _results(self, calls: "Future[Calls]") -> list[Any]:
+        return self._pool.results(calls.result(), self._pool.step_seconds)
 
     def profile(self, with_pictures: bool) -> list[Footprint]:
         return self._pool.results(self._pool.call("profile", dict.fromkeys(self._shards, (with_pictures,))))

@@ -21,6 +21,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "fl_kernels": (c_void_p, [c_char_p]),
     "fl_pool_create": (c_void_p, [c_int64]),
     "fl_pool_destroy": (None, [c_void_p]),
+    "fl_pool_gate": (None, [c_void_p, c_int64]),
     "fl_scratch_bytes": (c_int64, [c_void_p]),
     "fl_pack": (None, [c_void_p] * 3 + [c_int64] * 5),
     "fl_stream": (c_double, [c_void_p, c_void_p, c_void_p, c_int64]),

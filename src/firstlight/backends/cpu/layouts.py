@@ -20,7 +20,7 @@ from firstlight.ir.state import MAX_HEAD_DIM, KvCache, RecurrentState
 from firstlight.ir.values import Value
 from firstlight.ir.weights import Encoding, Matrix, Projection, Projections, Vector
 
-REVISION = 2  # raise it when a meaning changes and no layout does, such as the order of packed weights
+REVISION = 3  # raise it when a function or a meaning changes and no layout does, such as the order of packed weights
 STRIP, PANEL = 16, 64
 SCREENED_ROWS = 4
 CONSTANTS = {"STRIP": STRIP, "PANEL_STRIPS": PANEL // STRIP, "SCREENED_ROWS": SCREENED_ROWS}

@@ -2,12 +2,12 @@
 
 import ctypes
 import itertools
-import weakref
+import os
 from typing import Any
 
 import numpy as np
 
-from firstlight.backends.backend import Advance, Capacity, ProcessGroup
+from firstlight.backends.backend import Advance, Capacity, Gate, ProcessGroup
 from firstlight.backends.cpu import abi, layouts
 from firstlight.backends.cpu.cache import allocate_caches, allocate_states
 from firstlight.backends.cpu.memory import CACHE_LINE, Arena, round_up
@@ -22,6 +22,7 @@ from firstlight.ir.program import Program
 from firstlight.ir.state import KvCache, RecurrentState
 from firstlight.ir.values import Value
 from firstlight.ir.weights import Matrix, Projection, Projections, Vector
+from firstlight.threads import on_release
 
 
 def _address(array: Array) -> int:
@@ -40,12 +41,7 @@ class Tape:
         process_group: ProcessGroup | None,
     ) -> None:
         self._library = abi.library()
-        self._pool = self._library.fl_pool_create(threads)
-        if not self._pool:
-            message = f"The system would not start {threads} threads."
-            raise StartError(Cause.HOST_OUT_OF_MEMORY, message, "pass a smaller --threads, or raise `ulimit -u`")
-        # Not at exit: a daemon thread may still be inside a step then.
-        weakref.finalize(self, self._library.fl_pool_destroy, self._pool).atexit = False
+        self._threads, self._pid, self._own_pool = threads, 0, 0
         self._inputs, self._outputs, self._windows = program.inputs, program.outputs, program.windows
         self._arena, places = Arena(), plan_buffers(program)
         buffers = {buffer: self._allocate(buffer, capacity) for buffer in buffers_of(places)}
@@ -61,6 +57,21 @@ class Tape:
             entries = [self._entry(op, kernels[op.slot], packer) for op in group if has_kernel]
             self._parts += [(layouts.FlOp * len(entries))(*entries)] if has_kernel else group
         self.seconds: Array | None = None  # set to an array of float64, one an op with a kernel, to collect a profile
+
+    @property
+    def _pool(self) -> int:
+        """A forked child has none of its parent's threads, so it starts its own."""
+        if self._pid != os.getpid():
+            if not (pool := self._library.fl_pool_create(self._threads)):
+                message = f"The system would not start {self._threads} threads."
+                raise StartError(Cause.HOST_OUT_OF_MEMORY, message, "pass a smaller --threads, or raise `ulimit -u`")
+            # Not at exit: a daemon thread may still be inside a step then.
+            on_release(self, self._library.fl_pool_destroy, pool).atexit = False
+            self._own_pool, self._pid = pool, os.getpid()
+        return self._own_pool
+
+    def set_gate(self, gate: Gate) -> None:
+        self._library.fl_pool_gate(self._pool, gate)
 
     @property
     def scratch_bytes(self) -> int:

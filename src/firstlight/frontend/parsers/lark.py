@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from firstlight.config import limits
-from firstlight.frontend.grammar import NO_WHITESPACE, json_rule
+from firstlight.frontend.json_grammar import NO_WHITESPACE, json_rule
 from firstlight.frontend.parsers import schema as schemas
+from firstlight.frontend.turns import checkpoint
 
 ANYTHING = "/(?s:.*)/"
 
@@ -50,6 +51,7 @@ class LarkBuilder:
         limits.check_limit(self._size, limits.GRAMMAR_BYTES, "bytes of schema or grammar", "tools")
 
     def rule(self, body: str, prefix: str = "rule") -> str:
+        checkpoint()
         if (prefix, body) not in self._names:
             self._names[prefix, body] = self.declare(prefix)
             self.define(self._names[prefix, body], body)

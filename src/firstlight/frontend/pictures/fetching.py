@@ -14,10 +14,12 @@ from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin,
 from firstlight.config import limits
 from firstlight.config.settings import Settings
 from firstlight.errors import RequestError
+from firstlight.frontend import turns
 from firstlight.frontend.pictures.addresses import is_public
 from firstlight.version import __version__
 
 PORTS = {"http": 80, "https": 443}
+POLL_SECONDS = 0.05
 REDIRECTING = (301, 302, 303, 307, 308)
 _fetches = threading.BoundedSemaphore(limits.FETCHES_AT_ONCE)
 
@@ -32,15 +34,20 @@ def _within_limit(content: bytes) -> bytes:
     return content
 
 
-def _from_data(url: str) -> bytes:
+def is_data(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
+def from_data(url: str) -> bytes:
     kind, _, payload = url.partition(",")
     content = unquote_to_bytes(payload)
     if not kind.lower().endswith(";base64"):
-        return content
+        return _within_limit(content)
     try:
-        return base64.b64decode(b"".join(content.split()).rstrip(b"=") + b"==", altchars=b"-_")
+        content = base64.b64decode(content.translate(None, b" \t\r\n\v\f").rstrip(b"=") + b"==", altchars=b"-_")
     except ValueError as error:
         raise refusal("has a data address that is not valid base64") from error
+    return _within_limit(content)
 
 
 def _from_file(parts: SplitResult, allowed: str | None) -> bytes:
@@ -69,19 +76,22 @@ def _connect(host: str, port: int, allowed: tuple[str, ...], seconds: float) -> 
     return socket.create_connection((addresses[:3][-1], port), seconds)
 
 
-def _hang_up(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+def _hang_up_when_due(connection: socket.socket, deadline: float, turn: turns.Turn, done: threading.Event) -> None:
+    """It ends a server that sends a byte now and then, and a fetch whose client has left."""
+    with connection, contextlib.suppress(OSError):
+        while not done.wait(POLL_SECONDS):
+            if turn.abandoned or time.monotonic() >= deadline:
+                connection.shutdown(socket.SHUT_RDWR)
 
 
 def _get(parts: SplitResult, allowed: tuple[str, ...], deadline: float) -> bytes | str:
-    """The content, or the address that it redirects to. A timer ends a server that sends a byte now and then."""
+    """The content, or the address that it redirects to."""
     host, port = parts.hostname or "", parts.port or PORTS[parts.scheme]
     with contextlib.ExitStack() as stack:
         link = stack.enter_context(_connect(host, port, allowed, max(0.01, deadline - time.monotonic())))
-        timer = threading.Timer(deadline - time.monotonic(), _hang_up, [stack.enter_context(link.dup())])
-        timer.start()
-        stack.callback(timer.cancel)
+        stack.callback((done := threading.Event()).set)
+        watching = link.dup(), deadline, turns.current.turn, done
+        threading.Thread(target=_hang_up_when_due, args=watching, daemon=True).start()
         client = http.client.HTTPConnection(host, port)
         client.default_port = PORTS[parts.scheme]
         secure = parts.scheme == "https"
@@ -118,14 +128,13 @@ def _from_web(url: str, allowed: tuple[str, ...], deadline: float) -> bytes:
 
 
 def fetch(url: str, settings: Settings, deadline: float) -> bytes:
-    if url[:5].lower() == "data:":
-        return _within_limit(_from_data(url))
     if not _fetches.acquire(blocking=False):
         raise RequestError("The server is fetching too many pictures at once. Try again shortly.", status=429)
     try:
         if (parts := urlsplit(url)).scheme == "file":
             return _within_limit(_from_file(parts, settings.allowed_local_media_path))
-        return _within_limit(_from_web(url, settings.allowed_media_domains, deadline))
+        with turns.current.turn.aside():
+            return _within_limit(_from_web(url, settings.allowed_media_domains, deadline))
     except RequestError:
         raise
     except (OSError, ValueError, http.client.HTTPException) as error:

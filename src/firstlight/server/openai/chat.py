@@ -12,7 +12,7 @@ from firstlight.server.openai.conversation import prepare
 from firstlight.server.openai.exchange import OpenAiExchange, floored
 from firstlight.server.openai.protocol import ChatBody
 from firstlight.server.parsing import convert
-from firstlight.server.replies import Json
+from firstlight.server.replies import Json, written
 from firstlight.server.service import Service
 
 
@@ -39,6 +39,7 @@ class ChatCompletion(OpenAiExchange):
         self._calls: dict[int, int] = {}
         last = normalize(body.messages[-1:])[0]
         self._echo = str(last["content"]) if body.echo and last["role"] == "assistant" else ""
+        self.note_echoes([len(self._echo)])
 
     def pieces(self, delta: Delta) -> list[Piece]:
         echo = [Piece("content", self._echo)] if self._echo and delta.index not in self._parsers else []
@@ -109,6 +110,7 @@ class ChatCompletion(OpenAiExchange):
         scores = delta.logprobs
         return {
             "content": [
-                entry(item.token, item.logprob) | {"top_logprobs": [entry(*top) for top in item.top]} for item in scores
+                written(entry(item.token, item.logprob) | {"top_logprobs": [entry(*top) for top in item.top]})
+                for item in scores
             ]
         }

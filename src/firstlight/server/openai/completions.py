@@ -6,10 +6,11 @@ from typing import Any
 from firstlight.config import limits
 from firstlight.engine.delta import Delta, Scored
 from firstlight.errors import RequestError
-from firstlight.server.openai.exchange import OpenAiExchange, floored
+from firstlight.frontend.request import Prompt
+from firstlight.server.openai.exchange import TOKEN_BYTES, OpenAiExchange, floored
 from firstlight.server.openai.protocol import CompletionBody
 from firstlight.server.parsing import convert
-from firstlight.server.replies import Json
+from firstlight.server.replies import Json, written
 from firstlight.server.service import Service
 
 DEFAULT_MAX_TOKENS = 16
@@ -35,13 +36,21 @@ class Completion(OpenAiExchange):
         params = body.sampling(service.intake.defaults | {"max_tokens": DEFAULT_MAX_TOKENS}, **settled)
         contents, intake = _prompts(body.prompt), service.intake
         limits.check_limit(len(contents) * (body.best_of or params.n), limits.SEQUENCES, "sequences", "prompt")
-        prompts = [
-            intake.prompt(item, body.add_special_tokens is not False, body.truncate_prompt_tokens) for item in contents
-        ]
+        prompts, tokens, most = [], 0, service.settings.max_num_queued_tokens
+        for item in contents:
+            prompts.append(intake.prompt(item, body.add_special_tokens is not False, body.truncate_prompt_tokens))
+            tokens += len(prompts[-1].tokens)
+            limits.check_limit(tokens, most, "or more prompt tokens", "prompt")
         super().__init__(
             service, body, f"cmpl-{request_id}", prompts, params, intake.compile_structure(body.structure())
         )
+        self.note_echoes([self._echo_bytes(prompt) for prompt in prompts])
         self._offsets: dict[int, int] = {}  # by choice: the characters that its tokens so far stand for
+
+    def _echo_bytes(self, prompt: Prompt) -> int:
+        body, as_tokens = self._body, TOKEN_BYTES * len(prompt.tokens)
+        as_text = as_tokens if prompt.text is None or body.truncate_prompt_tokens else len(prompt.text)
+        return as_text * bool(body.echo) + as_tokens * bool(body.return_token_ids)
 
     def whole_choice(self, delta: Delta) -> Json:
         prompt, index = delta.request.prompt, self.index(delta)
@@ -78,7 +87,7 @@ class Completion(OpenAiExchange):
         return {
             "tokens": [self.token_name(token) for token in tokens],
             "token_logprobs": [scored and floored(scored.logprob) for scored in scores],
-            "top_logprobs": [scored and self._alternatives(scored, count) for scored in scores],
+            "top_logprobs": [scored and written(self._alternatives(scored, count)) for scored in scores],
             "text_offset": offsets,
         }
 

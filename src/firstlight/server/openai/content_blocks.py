@@ -2,13 +2,13 @@
 
 import uuid
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from firstlight.engine.delta import Delta
-from firstlight.server.async_engine import OutputStream
 from firstlight.server.openai.chat import ChatCompletion
-from firstlight.server.replies import Events, Json, event
+from firstlight.server.replies import Json, event
+from firstlight.server.service import Service
 
 
 @dataclass
@@ -27,7 +27,9 @@ class ContentBlock:
 class ContentBlockExchange(ChatCompletion):
     """A subclass translates its request into a chat request, and says what each event of the reply looks like."""
 
-    blocks: list[ContentBlock]
+    def __init__(self, service: Service, fields: Json, request_id: str) -> None:
+        super().__init__(service, fields, request_id)
+        self.blocks: list[ContentBlock] = []
 
     @abstractmethod
     def whole(self, last: Delta) -> Json: ...
@@ -63,29 +65,25 @@ class ContentBlockExchange(ChatCompletion):
                 self.blocks[-1].parts.append(piece.text)
                 yield self.on_text(self.blocks[-1], piece.text)
 
-    async def reply(self, outputs: OutputStream) -> Json:
-        self.blocks = []
-        (delta,) = [delta async for delta in outputs]
+    def reply(self, deltas: list[Delta]) -> Json:
+        (delta,) = deltas
         list(self._absorb(delta))
         return self.whole(delta)
 
-    async def _payloads(self, outputs: OutputStream) -> AsyncIterator[Json]:
-        self.blocks, started = [], False
-        try:
-            async for delta in outputs:
-                self.cached[delta.request] = delta.cached_tokens
-                payloads = [*(() if started else self.on_start()), *self._absorb(delta)]
-                started = True
-                if delta.finish_reason:
-                    payloads += [*(self.on_close(self.blocks[-1]) if self.blocks else ()), *self.on_end(delta)]
-                for payload in payloads:
-                    yield payload
-        except Exception as error:
-            yield self.on_error(error)
+    def events(self, delta: Delta) -> Iterator[bytes]:
+        self.cached[delta.request] = delta.cached_tokens
+        payloads = [*(() if self._opened else self.on_start()), *self._absorb(delta)]
+        self._opened = True
+        if delta.finish_reason:
+            payloads += [*(self.on_close(self.blocks[-1]) if self.blocks else ()), *self.on_end(delta)]
+        return map(self._event, payloads)
 
-    async def events(self, outputs: OutputStream) -> Events:
-        async for payload in self._payloads(outputs):
-            yield event(self.numbered(payload), payload["type"])
+    def last_events(self, error: Exception | None) -> Iterator[bytes]:
+        if error:
+            yield self._event(self.on_error(error))
+
+    def _event(self, payload: Json) -> bytes:
+        return event(self.numbered(payload), payload["type"])
 
     def numbered(self, payload: Json) -> Json:
         return payload

@@ -8,8 +8,7 @@ from typing import Any
 from firstlight.config.structure import StructuredOutputsParams
 from firstlight.errors import RequestError
 from firstlight.frontend import history
-from firstlight.frontend.constraint import Grammars
-from firstlight.frontend.grammar import grammar_of
+from firstlight.frontend.grammars.constraint import Grammars
 from firstlight.frontend.messages import normalize
 from firstlight.frontend.parsers import call_grammars, harmony
 from firstlight.frontend.parsers.formats import FORCED_LIST, HARMONY
@@ -128,7 +127,7 @@ def _grammars(service: Service, config: ParserConfig, answer: str | None) -> Gra
 def prepare(service: Service, body: ChatBody, structure: StructuredOutputsParams | None) -> Conversation:
     prompt, form, choice = render_prompt(service, body), service.intake.reply_format, body.tool_choice
     continued = normalize(body.messages[-1:])[0]["content"] if body.continue_final_message else ""
-    answer = grammar_of(structure) if structure else None
+    answer = service.intake.grammars.source_of(structure) if structure else None
     if choice == "required" and form.tools is not HARMONY:
         form = dataclasses.replace(form, tools=FORCED_LIST)
     config = dataclasses.replace(

@@ -1,24 +1,38 @@
 """What OpenAI's two generation routes share: the envelope, usage counts, streaming and logprob details."""
 
 import dataclasses
+import hashlib
 import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from firstlight.config import limits
 from firstlight.config.sampling import SamplingParams
 from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
-from firstlight.frontend.constraint import Grammars
+from firstlight.frontend.grammars.constraint import Grammars
 from firstlight.frontend.request import Prompt, Request
 from firstlight.offline.outputs import logprob_map
-from firstlight.server.async_engine import OutputStream
 from firstlight.server.openai.protocol import GenerationBody, StreamOptions
-from firstlight.server.replies import DONE, Events, Json, error_body, event
+from firstlight.server.replies import DONE, Json, error_body, event, written
 from firstlight.server.service import Service
 from firstlight.version import __version__
 
+LOGPROB_BYTES, TOKEN_BYTES, CHOICE_BYTES = 80, 7, 200  # in a reply, roughly
 LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
+
+
+def _check_logprobs(params: SamplingParams, requests: list[Request]) -> None:
+    """Those that are certain to come. The rest are counted as they do."""
+    count = 0
+    for request in requests:
+        if params.prompt_logprobs is not None:
+            count += len(request.prompt.tokens) * (1 + params.prompt_logprobs)
+        if params.logprobs is not None and not request.stream:
+            is_endless = not (request.stop_tokens or params.stop or request.grammars)
+            count += (request.max_tokens if is_endless else params.min_tokens) * (1 + params.logprobs)
+    limits.check_limit(count * params.n, limits.LOGPROBS, "logprobs in its reply", "logprobs")
 
 
 def floored(logprob: float) -> float:
@@ -43,17 +57,14 @@ class OpenAiExchange(ABC):
             if self.streams or (body.best_of or 0) < params.n:
                 raise RequestError("best_of must be at least n, and cannot be streamed.", "best_of")
             params = dataclasses.replace(params, n=body.best_of or 0, logprobs=params.logprobs or 0)
+        pattern = service.intake.pattern(params, grammars)
+        pattern.stream = self.streams
+        salt = body.cache_salt and hashlib.sha256(body.cache_salt.encode()).hexdigest()  # it may be long
         self.requests = [
-            service.intake.request(
-                reply_id,
-                dataclasses.replace(prompt, cache_salt=body.cache_salt),
-                params,
-                stream=self.streams,
-                priority=body.priority or 0,
-                grammars=grammars,
-            )
+            service.intake.request(reply_id, dataclasses.replace(prompt, cache_salt=salt), pattern, body.priority or 0)
             for prompt in prompts
         ]
+        _check_logprobs(params, self.requests)
         self.tokenizer = service.intake.tokenizer
         self._options, self._settings = body, service.settings
         self._first_index = {request: place * self._choices for place, request in enumerate(self.requests)}
@@ -66,6 +77,23 @@ class OpenAiExchange(ABC):
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.generated = 0
         self.cached: dict[Request, int] = {}
+        self._echoed: dict[Request, int] = {}
+        self._sized: set[int] = set()
+        self._opened = False
+        self._usage_options = body.stream_options or StreamOptions()
+        if service.settings.enable_force_include_usage:
+            self._usage_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
+
+    def note_echoes(self, sizes: list[int]) -> None:
+        """For each prompt, the bytes of the request that each of its choices repeats."""
+        limits.check_limit(sum(sizes) * self._choices, limits.ECHO_BYTES, "bytes to echo over its choices", "echo")
+        self._echoed = dict(zip(self.requests, sizes, strict=True))
+
+    def size_of(self, delta: Delta) -> int:
+        echoed = 0 if self.index(delta) in self._sized else self._echoed.get(delta.request, 0)
+        self._sized.add(self.index(delta))
+        own = len(delta.text) + TOKEN_BYTES * len(delta.tokens) + LOGPROB_BYTES * delta.logprob_count
+        return CHOICE_BYTES + echoed + own
 
     @abstractmethod
     def whole_choice(self, delta: Delta) -> Json:
@@ -79,30 +107,29 @@ class OpenAiExchange(ABC):
         """Further fields at the top of the reply, or of the first chunk."""
         return {}
 
-    async def reply(self, outputs: OutputStream) -> Json:
-        deltas = self._best([self.count(delta) async for delta in outputs])
-        choices = [self.whole_choice(delta) for delta in deltas]
+    def reply(self, deltas: list[Delta]) -> Json:
+        deltas = self._best([self.count(delta) for delta in deltas])
+        choices = [written(self.whole_choice(delta)) for delta in deltas]
         reply = self._envelope | {"object": self.reply_object, "choices": choices, "usage": self._usage()}
         return reply | self.extras(deltas[0])
 
-    async def events(self, outputs: OutputStream) -> Events:
-        options = self._options.stream_options or StreamOptions()
-        if self._settings.enable_force_include_usage:
-            options = StreamOptions(include_usage=True, continuous_usage_stats=True)
-        envelope, opened = self._envelope | {"object": self.chunk_object}, False
-        try:
-            async for delta in outputs:
-                for choice in self.choice_pieces(self.count(delta)):
-                    chunk = envelope | {"choices": [choice]} | ({} if opened else self.extras(delta))
-                    opened = True
-                    if options.include_usage:
-                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                    yield event(chunk)
-            if options.include_usage:
-                yield event(envelope | {"choices": [], "usage": self._usage()})
-        except Exception as error:
+    def events(self, delta: Delta) -> Iterator[bytes]:
+        for choice in self.choice_pieces(self.count(delta)):
+            chunk = self._chunk([choice]) | ({} if self._opened else self.extras(delta))
+            self._opened = True
+            if self._usage_options.include_usage:
+                chunk["usage"] = self._usage() if self._usage_options.continuous_usage_stats else None
+            yield event(chunk)
+
+    def last_events(self, error: Exception | None) -> Iterator[bytes]:
+        if error:
             yield event(error_body(error))
+        elif self._usage_options.include_usage:
+            yield event(self._chunk([]) | {"usage": self._usage()})
         yield DONE
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        return self._envelope | {"object": self.chunk_object, "choices": choices}
 
     def _best(self, deltas: list[Delta]) -> list[Delta]:
         """The choices in order. With best_of, each prompt's n whose tokens are likeliest on average."""
@@ -124,13 +151,13 @@ class OpenAiExchange(ABC):
         as_id = self._settings.return_tokens_as_token_ids if asked is None else asked
         return f"token_id:{token}" if as_id else self.tokenizer.piece_text(token)
 
-    def prompt_logprobs(self, delta: Delta) -> list[Json | None] | None:
+    def prompt_logprobs(self, delta: Delta) -> list[object] | None:
         if self._options.prompt_logprobs is None:
             return None
         maps = (logprob_map(scored, self.tokenizer).items() for scored in delta.prompt_logprobs)
         return [
             None,
-            *({str(token): vars(item) | {"logprob": floored(item.logprob)} for token, item in items} for items in maps),
+            *(written({token: vars(item) | {"logprob": floored(item.logprob)} for token, item in own}) for own in maps),
         ]
 
     def count(self, delta: Delta) -> Delta:

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from firstlight.config import limits
 from firstlight.server.openai.conversation import render_prompt
 from firstlight.server.openai.protocol import ChatBody
 from firstlight.server.parsing import convert
@@ -40,5 +41,6 @@ def tokenize(service: Service, fields: Json, _: str) -> Json:
 def detokenize(service: Service, fields: Json, _: str) -> Json:
     body = convert(fields, Detokenize)
     service.check_model(body.model)
+    limits.check_limit(len(body.tokens), max(service.intake.context, limits.TOKENIZED), "tokens", "tokens")
     service.intake.check_tokens(body.tokens, "tokens")
     return {"prompt": service.intake.tokenizer.decode(body.tokens)}

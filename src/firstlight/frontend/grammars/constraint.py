@@ -1,33 +1,28 @@
 """Applies a grammar to the right part of a reply: not to its reasoning, and to each tool call as it opens."""
 
-import dataclasses
+from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from firstlight.errors import RequestError
+from firstlight.frontend.grammars.matcher import Grammar, Matcher
+from firstlight.frontend.grammars.service import State
 from firstlight.frontend.parsers.reasoning import THINK, Reasoning, ReasoningFormat
 from firstlight.frontend.tokenizer import Tokenizer
 from firstlight.ir.floats import Array
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 
 @dataclass(frozen=True)
 class Grammars:
     """One request's compiled grammars."""
 
-    answer: "LLMatcher | None" = None  # for the whole answer
+    answer: Grammar | None = None  # for the whole answer
     reasoning: Reasoning = Reasoning.OFF
     reasoning_format: ReasoningFormat = THINK
     trigger: str = ""  # opens a tool call, which may stand in for the answer
-    call: "LLMatcher | None" = None  # for what follows the trigger
-
-    def forked(self) -> "Grammars":
-        return dataclasses.replace(self, answer=self.answer and self.answer.deep_copy())
+    call: Grammar | None = None  # for what follows the trigger
 
 
 class _Phase(Enum):
@@ -42,8 +37,8 @@ class Constraint:
     """One choice's progress through its grammars."""
 
     def __init__(self, grammars: Grammars, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._grammars, self._tokenizer, self._words = grammars.forked(), tokenizer, -(-vocabulary // 32)
-        self._matcher = self._grammars.answer
+        self._grammars, self._tokenizer, self._words = grammars, tokenizer, -(-vocabulary // 32)
+        self._matcher = Matcher(grammars.answer) if grammars.answer else None
         self._phase = _Phase.THINKING if grammars.reasoning is Reasoning.OPEN else _Phase.OPENING
         may_open = grammars.reasoning is Reasoning.MAY_OPEN
         self._think = tokenizer.token_id(grammars.reasoning_format.opener) if may_open else None
@@ -51,8 +46,13 @@ class Constraint:
         self._recent = b""
 
     @property
+    def awaited(self) -> "Future[State] | None":
+        """What the next mask still waits for."""
+        return self._matcher.next_state if self._matcher and not self._matcher.next_state.done() else None
+
+    @property
     def must_end(self) -> bool:
-        return self._phase is _Phase.ANSWER and self._matcher is not None and self._matcher.is_stopped()
+        return self._phase is _Phase.ANSWER and self._matcher is not None and self._matcher.state.is_stopped
 
     @property
     def governs_the_end(self) -> bool:
@@ -62,10 +62,14 @@ class Constraint:
         """One bit a token, or None if any token may come."""
         if self._phase is _Phase.THINKING and self.governs_the_end:
             return self._with(np.full(self._words, 2**32 - 1, np.uint32), end_tokens, False)
+        if self._matcher and self._phase is _Phase.CALL and self._matcher.state.is_accepting:
+            self._phase = _Phase.FREE
         if self._matcher is None or self._phase in (_Phase.THINKING, _Phase.FREE):
             return None
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: self._words].copy()
-        self._check()
+        if (state := self._matcher.state).error:
+            message = f"The schema or grammar cannot be followed any further: {state.error:.300}"
+            raise RequestError(message, "structured_outputs")
+        mask = np.frombuffer(state.mask, np.uint32)[: self._words].copy()
         openers = [token for token in (self._think, self._escape) if token is not None]
         return self._with(mask, openers, True) if self._phase is _Phase.OPENING else mask
 
@@ -85,12 +89,15 @@ class Constraint:
                 self._phase, self._think = _Phase.OPENING, None
         elif self._phase is _Phase.FREE:
             if self._grammars.call and (rest := self._after(self._grammars.trigger, token)) is not None:
-                self._phase, self._matcher = _Phase.CALL, self._grammars.call.deep_copy()
-                self._matcher.try_consume_tokens(self._tokenizer.encode(rest.decode(errors="ignore"), False))
+                self.close()
+                lead = self._tokenizer.encode(rest.decode(errors="ignore"), False)
+                self._phase, self._matcher = _Phase.CALL, Matcher(self._grammars.call, lead)
         elif self._matcher:
-            self._matcher.consume_token(token)  # an error shows in the next mask
-            if self._phase is _Phase.CALL and self._matcher.is_accepting():
-                self._phase = _Phase.FREE
+            self._matcher.accept(token)
+
+    def close(self) -> None:
+        if self._matcher:
+            self._matcher.close()
 
     def _after(self, marker: str, token: int) -> bytes | None:
         """If the token completes the marker, whatever it holds beyond it."""
@@ -98,10 +105,3 @@ class Constraint:
         _, found, rest = recent.partition(marker.encode())
         self._recent = b"" if found else recent[-len(marker) :]
         return rest if found else None
-
-    def _check(self) -> None:
-        if self._matcher and self._matcher.is_error():
-            reason = self._matcher.get_error().strip().split("\n")[0]
-            raise RequestError(
-                f"The schema or grammar cannot be followed any further: {reason:.300}", "structured_outputs"
-            )

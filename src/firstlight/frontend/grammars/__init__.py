@@ -1,0 +1,1 @@
+"""Structured output: schemas, patterns and grammars, enforced by llguidance in the sandbox."""

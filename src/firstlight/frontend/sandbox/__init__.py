@@ -1,0 +1,1 @@
+"""Native libraries that read what clients send run in child processes, within limits on time and memory."""
