@@ -20,6 +20,7 @@ from firstlight.ir.floats import BFLOAT16, Array
 from firstlight.ir.weights import Matrix, Vector
 from firstlight.models.families import read_network
 from firstlight.models.layers.builder import Builder
+from firstlight.models.layers.vision import build_tower
 
 QWEN3 = {
     "architectures": ["Qwen3ForCausalLM"],
@@ -47,6 +48,13 @@ SHAPES["qwen3-30b-a3b"] |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_i
 SHAPES["qwen3.5-0.8b"] = QWEN3 | dict(zip(SIZES, (24, 1024, 3584, 8, 2), strict=True))
 SHAPES["qwen3.5-0.8b"] |= {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text", "head_dim": 256}
 SHAPES["qwen3.5-0.8b"] |= {"vocab_size": 248320, "tie_word_embeddings": True, "linear_num_value_heads": 16}
+# For benchmarks of the server, not of the kernels. Its tower takes half a minute over the largest picture.
+SMALL = QWEN3 | dict(zip(SIZES, (4, 256, 768, 2, 1), strict=True)) | {"vocab_size": 49152, "tie_word_embeddings": True}
+SMALL |= {"architectures": ["Qwen3VLForConditionalGeneration"], "model_type": "qwen3_vl"}
+SMALL |= {"vision_start_token_id": 257, "image_token_id": 258, "vision_end_token_id": 259}
+SMALL["vision_config"] = {"depth": 12, "hidden_size": 256, "num_heads": 4, "intermediate_size": 1024}
+SMALL["vision_config"] |= {"out_hidden_size": 256, "deepstack_visual_indexes": [0]}
+TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 W4A16 = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}}
 FORMATS: dict[str, dict[str, Any] | None] = {
     "bf16": None,
@@ -112,18 +120,28 @@ def _write_tokenizer(folder: Path) -> None:
     spellings = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({spelling: token for token, spelling in enumerate(spellings)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def write_model(config: dict[str, Any], folder: Path, form: str = "bf16") -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     tensors = Tensors(form)
-    read_network(Config(config)).build(Builder(tensors))
+    network = read_network(Config(config))
+    network.build(Builder(tensors))
+    if network.vision:
+        build_tower(Builder(tensors), network.vision, network.hidden)
     tensors.save(folder / "model.safetensors")
     quantization = {"quantization_config": FORMATS[form]} if FORMATS[form] else {}
     (folder / "config.json").write_text(json.dumps(config | quantization, indent=2))
     _write_tokenizer(folder)
     return folder
+
+
+def write_small(folder: Path) -> Path:
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"max_pixels": 2_500_000}))
+    return write_model(SMALL, folder)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Loads a server of its own on loopback with good, bad and abandoned requests, and checks what it promises.
+"""Loads a server of its own on loopback with good, bad, costly and abandoned requests, and checks what it promises.
 
     python benchmarks/soak.py [--seconds 600] [--clients 1000]
 
@@ -8,6 +8,8 @@ reply or leaked block, or if memory grows from the first wave's end to the secon
 
 import argparse
 import asyncio
+import contextlib
+import itertools
 import json
 import random
 import re
@@ -19,14 +21,15 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import costly
 from launching import Launched, firstlight_command, launched
-from random_model import QWEN3, write_model
+from random_model import SMALL, TEMPLATE, write_model
 
 # Small, so that the server is what is under load; and a cache that is too small, so that it must preempt.
-MODEL = QWEN3 | {"vocab_size": 512, "num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}
-MODEL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
-FLAGS = ("--max-model-len", "1024", "--kv-cache-memory-bytes", "16M", "--max-num-queued-reqs", "1200")
+MODEL = SMALL | {"vocab_size": 512, "num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}
+MODEL["vision_config"] = SMALL["vision_config"] | {"depth": 1, "out_hidden_size": 128}
+CONTEXT = 1024
+FLAGS = ("--max-model-len", str(CONTEXT), "--kv-cache-memory-bytes", "16M", "--max-num-queued-reqs", "3000")
 REPLY_SECONDS = 120
 GROWTH_ALLOWED = 1.05
 BAD = (b"{", b'{"prompt": [99999999]}', b'{"prompt": "x", "guided_regex": "("}', b'{"prompt": "%s"}' % (b"x" * 50000))
@@ -81,7 +84,39 @@ async def one_request(port: int, dice: random.Random) -> str:
     return "answered" if status == 200 and whole else "wrong"
 
 
+async def costly_request(port: int, path: str, content: bytes, patience: float) -> str:
+    try:
+        reply = await asyncio.wait_for(exchange(port, path, content), patience)
+    except asyncio.TimeoutError:
+        return "costly, abandoned"
+    return {b"200": "costly, answered", b"400": "costly, refused", b"429": "queue full"}.get(reply[9:12], "5xx")
+
+
+async def trickle(port: int, opening: bytes) -> str:
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(opening)
+    try:
+        for _ in range(REPLY_SECONDS):
+            with contextlib.suppress(asyncio.TimeoutError):
+                return "trickle, cut off" if b" 408 " in await asyncio.wait_for(reader.readline(), 1) else "wrong"
+            writer.write(b"a")
+        return "lost"
+    finally:
+        writer.transport.abort()
+
+
 async def wave(port: int, clients: int, seconds: float, outcomes: Counter[str]) -> None:
+    async def costly_client() -> None:
+        kinds = [*costly.kinds(MODEL["vocab_size"], CONTEXT).values(), lambda: costly.picture(900)]
+        for make in itertools.takewhile(lambda _: time.monotonic() < end, itertools.cycle(kinds)):
+            path, body = await asyncio.to_thread(make)
+            content = await asyncio.to_thread(lambda body=body: json.dumps(body).encode())
+            outcomes[await costly_request(port, path, content, seconds / len(kinds) / 1.5)] += 1
+
+    async def slow_client(opening: bytes) -> None:
+        while time.monotonic() < end - 20:
+            outcomes[await trickle(port, b"POST /v1/completions HTTP/1.1\r\n" + opening)] += 1
+
     async def client(number: int) -> None:
         dice, margin = random.Random(f"{number} {seed}"), 0.4 * seconds * number / clients
         await asyncio.sleep(margin)
@@ -92,7 +127,8 @@ async def wave(port: int, clients: int, seconds: float, outcomes: Counter[str]) 
                 outcomes["lost"] += 1
 
     end, seed = time.monotonic() + seconds, outcomes.total()
-    await asyncio.gather(*map(client, range(clients)))
+    slow = map(slow_client, [b"X: ", b"Content-Length: 9999\r\n\r\n"])
+    await asyncio.gather(*map(client, range(clients)), costly_client(), *slow)
 
 
 async def soak(server: Launched, clients: int, seconds: float) -> bool:

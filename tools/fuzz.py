@@ -18,12 +18,14 @@ from types import FunctionType
 from typing import Any
 
 import atheris
+import deep_grammars
 
 from firstlight.checkpoint.tensors import read_header
 from firstlight.config.resolve import resolve
 from firstlight.doctor.logs.diagnosis import diagnose
 from firstlight.doctor.rendering import as_json, as_text
 from firstlight.errors import RequestError, StartError
+from firstlight.frontend.grammars.matcher import Grammar, Matcher
 from firstlight.frontend.parsers import harmony
 from firstlight.frontend.parsers.formats import FORCED_LIST, HARMONY, TOOL_FORMATS, ReplyFormat, reply_format
 from firstlight.frontend.parsers.reasoning import THINK, Reasoning
@@ -99,6 +101,7 @@ SEEDS = {
 }
 
 
+DEEP_SHARE = 0.02  # of requests; each can take seconds
 FIELDS = [*ChatBody.__struct_fields__, "content", "role", "type", "image_url", "tool_calls", "$ref", "items", "enum"]
 ODD_VALUES = [None, True, -1, 0, 2**31, 2**70, 1e308, 0.5, "", "\0", "auto", "é" * 40, [], {}, [[]], [None], {"": {}}]
 
@@ -127,6 +130,22 @@ def mutate_json(data: bytes, most: int, seed: int) -> bytes:
     return (data[:start] + json.dumps(content).encode())[:most]
 
 
+def mutate_request(data: bytes, most: int, seed: int) -> bytes:
+    if (dice := random.Random(seed)).random() > DEEP_SHARE:
+        return mutate_json(data if len(data) <= 4096 else dice.choice(SEEDS["request"]), 4096, seed)
+    route = len(POSTS) * dice.randrange(len(FORMATS)) + dice.randrange(2)
+    return (bytes([route]) + json.dumps(deep_grammars.request(dice)).encode())[:most]
+
+
+def _follow(grammar: Grammar) -> None:
+    """A grammar can pass its check, and fail at a later mask."""
+    with contextlib.closing(Matcher(grammar)) as matcher:
+        for _ in range(4):
+            if not (allowed := int.from_bytes(matcher.state.mask, "little")) or matcher.state.error:
+                return
+            matcher.accept(allowed.bit_length() - 1)
+
+
 def request_target(model: str) -> Target:
     started = start(resolve({"model": model, "max_model_len": 512, "log_level": "error"}))
     service, handlers = Service(started.plan.settings, started.intake, None), list(POSTS.values())
@@ -135,7 +154,9 @@ def request_target(model: str) -> Target:
         form, route = divmod(sum(data[:1]), len(handlers))
         started.intake.reply_format = FORMATS[form % len(FORMATS)]
         with contextlib.suppress(RequestError):
-            handlers[route](service, decode(data[1:]), "id")
+            exchange = handlers[route](service, decode(data[1:]), "id")
+            if not isinstance(exchange, dict) and (grammars := exchange.requests[0].grammars):
+                _follow(grammars.answer or grammars.call)
 
     return run
 
@@ -180,13 +201,14 @@ def main() -> None:
     corpus = Path(tempfile.mkdtemp(prefix=f"firstlight-{name}-"))
     for number, seed in enumerate(SEEDS[name]):
         (corpus / str(number)).write_bytes(seed)
-    arguments = [sys.argv[0], str(corpus), f"-artifact_prefix={corpus}/", "-max_total_time=180", "-timeout=20", *flags]
+    arguments = [sys.argv[0], str(corpus), f"-artifact_prefix={corpus}/", "-max_total_time=180", "-timeout=60", *flags]
     target = targets.get(name) or request_target(model)
     for item in gc.get_objects():  # atheris's import hook misses an editable install
         if isinstance(item, FunctionType) and (item.__module__ or "").startswith("firstlight."):
             atheris.instrument_func(item)
-    mutator = {"custom_mutator": mutate_json} if name in ("request", "header") else {}
-    atheris.Setup(arguments, target, **mutator)
+    mutator = {"request": mutate_request, "header": mutate_json}.get(name)
+    arguments[2:2] = ["-max_len=400000", "-len_control=0"] if name == "request" else []
+    atheris.Setup(arguments, target, **({"custom_mutator": mutator} if mutator else {}))
     atheris.Fuzz()
 
 
