@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from firstlight.backends import dispatch
 from firstlight.backends.backend import Target
-from firstlight.backends.triton import attention
+from firstlight.backends.triton import attention, tiling
 from firstlight.ir import ops
 from firstlight.ir.floats import FLOAT8, to_float8
 from firstlight.ir.weights import Codes, Encoding, Matrix
+from firstlight.probing.cases import probe_case, standard_examples
 from firstlight.probing.compare import check
 from support.kernels import example, linear_of
 from support.strategies import encodings, endings, seeds
@@ -117,7 +118,30 @@ def test_norm_and_silu(random, width, rows, dtype):
         dict.fromkeys(["norm", "layer_norm"], "triton.norm"),
     )
     case = example(ops.Linear, [rows], random, inputs=40, outputs=[width] * 2, gated=True, activation="silu")
-    check(case, target(dtype=dtype), {"linear": "torch.cublas", "silu": "triton.silu"})
+    check(case, target(dtype=dtype), {"linear": "torch.cublas", "silu": "triton.elementwise"})
+
+
+OTHERS = dict.fromkeys(("cast", "activate", "affine", "add", "multiply"), "triton.elementwise")
+OTHERS |= dict.fromkeys(("convolve", "delta_rule"), "triton.recurrent")
+OTHERS |= {"route": "triton.experts", "attention_sinks": "triton.attention"}
+
+
+@pytest.mark.parametrize("slot", OTHERS)
+def test_the_probes_of_the_other_ops(slot):
+    for shape in standard_examples(target())[slot]:
+        check(probe_case(shape), target((9, 0)), OTHERS)
+
+
+def test_partial_rope():
+    check(example(ops.Rope, [[5, 2], [1, 1]], dim=72, rotated=20, norms=True), target((9, 0)), ATTENTION)
+
+
+@pytest.mark.parametrize("splits", [2, 3, 8])
+def test_a_tile_shared_by_several_programs(splits, monkeypatch):
+    """Two steps, since the first must leave the counts of arrivals at zero."""
+    monkeypatch.setattr(tiling, "choose_tile", lambda *_: tiling.Tile(16, 64, 128, splits=splits))
+    case = example(ops.Linear, [3, 20], inputs=700, outputs=[70], encoding="int4", group=128, residual=True, bias=True)
+    check(case, target((9, 0)), {"linear_int4": "triton.linear"})
 
 
 def test_the_plain_fp8_cache():

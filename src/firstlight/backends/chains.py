@@ -19,23 +19,22 @@ ON_GPU = {
     "linear_int8": ("triton.linear",),
     "linear_int4": ("triton.linear",),
     **{ops.product_slot("experts", encoding): ("triton.experts",) for encoding in Encoding},
-    "attention_full": ("triton.attention",),
+    "route": ("triton.experts",),
+    **dict.fromkeys(("attention_full", "attention_sinks"), ("triton.attention",)),
+    **dict.fromkeys(("convolve", "delta_rule"), ("triton.recurrent",)),
     "rope": ("triton.rope",),
     "attention": ("torch.flashinfer", "triton.attention"),
-    SILU: ("triton.silu",),
+    **dict.fromkeys((SILU, "cast", "activate", "affine", "add", "multiply"), ("triton.elementwise",)),
 }
 MODULES = {"triton.w8a16": "triton.linear"}  # where a kernel's module has another name
-ROUNDS_INPUTS = ("torch.scaled_mm", "triton.w8a8")  # to FP8
+FORMER_NAMES = {"triton.silu": "triton.elementwise"}
+ROUNDS_INPUTS = {"torch.scaled_mm": 1, "triton.w8a8": 33}  # to FP8, in steps of at least this many rows
 KERNEL_NAMES = tuple(dict.fromkeys((*NATIVE, *(name for names in ON_GPU.values() for name in names), LAST_RESORT)))
 
 
 def has_fused_kernel(op: ops.Op, target: Target) -> bool:
     """Whether the fusion pass may make this op."""
-    if target.backend == "cpu":
-        return True
-    if isinstance(op, ops.Rope):
-        return op.angles.width == op.cache.dim
-    return not (isinstance(op, ops.Linear) and op.projection.screened)
+    return target.backend == "cpu" or not (isinstance(op, ops.Linear) and op.projection.screened)
 
 
 def slots_of(op: ops.Op, target: Target) -> list[str]:

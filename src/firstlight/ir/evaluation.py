@@ -13,13 +13,13 @@ from firstlight.ir.values import Value
 
 @dataclass
 class Evaluation:
-    """The flags round to FP8 what some kernels do: the inputs of FP8 weights, and cached keys and values."""
+    """The last fields round to FP8 what some kernels do: the inputs of FP8 weights, and cached keys and values."""
 
     batch: Batch
     values: dict[Value, Array]
     cached: dict[tuple[KvCache, int], Array]  # a key and a value, by their place in the cache
     states: dict[tuple[RecurrentState, int], Array]  # by slot
-    fp8_inputs: bool = False
+    fp8_inputs: int = 0  # from this many rows on; 0 for never
     fp8_cache: bool = False
     samples: Samples = field(default_factory=lambda: Samples.empty(0, 0))
 

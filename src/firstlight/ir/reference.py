@@ -10,7 +10,7 @@ from firstlight.ir.state import KvCache, RecurrentState
 
 
 class Reference:
-    def __init__(self, program: Program, fp8_inputs: bool = False, fp8_cache: bool = False) -> None:
+    def __init__(self, program: Program, fp8_inputs: int = 0, fp8_cache: bool = False) -> None:
         self._program, self._roundings = program, (fp8_inputs, fp8_cache)
         self._cached: dict[tuple[KvCache, int], Array] = {}
         self._states: dict[tuple[RecurrentState, int], Array] = {}

@@ -61,7 +61,7 @@ class LLM:
             if not settings.get("debug"):
                 print_plainly_if_uncaught(error)
             raise
-        self._intake, self._engines = started.intake, started.engines
+        self._plan, self._intake, self._engines = started.plan, started.intake, started.engines
         self._ids = itertools.count()
         self._lock = threading.Lock()
 

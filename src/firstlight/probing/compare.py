@@ -56,10 +56,10 @@ def _compare_samples(program: Program, batch: Batch, found: Samples) -> None:
 def check(case: Case, target: Target, kernels: dict[str, str]) -> None:
     """Raise WrongResultError unless the kernels agree with the reference."""
     executable = dispatch.load(case.program, target, kernels, case.capacity)
-    fp8_inputs = kernels.get("linear_fp8") in ROUNDS_INPUTS
+    fp8_inputs = ROUNDS_INPUTS.get(kernels.get("linear_fp8", ""), 0)
     reference = Reference(case.program, fp8_inputs, target.fp8_cache)
     # A value that lies between two FP8 codes may go either way.
-    tolerance = max(TOLERANCE[target.dtype], (fp8_inputs or target.fp8_cache) * TOLERANCE["bfloat16"])
+    tolerance = max(TOLERANCE[target.dtype], bool(fp8_inputs or target.fp8_cache) * TOLERANCE["bfloat16"])
     for batch in case.batches:
         found, expected = executable.run(batch), reference.run(batch)
         for name, values in expected.outputs.items():

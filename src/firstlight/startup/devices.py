@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from firstlight.backends.backend import Target
-from firstlight.backends.chains import KERNEL_NAMES, LAST_RESORT
+from firstlight.backends.chains import FORMER_NAMES, KERNEL_NAMES, LAST_RESORT
 from firstlight.config.settings import Settings
 from firstlight.console import size_text
 from firstlight.errors import Cause, StartError
@@ -66,13 +66,14 @@ def rank_count(settings: Settings) -> int:
 def _forced(settings: Settings) -> tuple[str | None, str | None]:
     """The back end and the one kernel set that --kernels demands."""
     backends = list(dict.fromkeys(name.partition(".")[0] for name in KERNEL_NAMES))
-    if settings.kernels not in ("auto", *backends, *KERNEL_NAMES):
+    name = FORMER_NAMES.get(settings.kernels, settings.kernels)
+    if name not in ("auto", *backends, *KERNEL_NAMES):
         choices = ", ".join([*backends, *KERNEL_NAMES])
         raise StartError(
             Cause.BAD_ARGUMENT, f"--kernels cannot be {settings.kernels!r}.", f"use one of: auto, {choices}"
         )
-    backend, dot, _ = settings.kernels.partition(".")
-    return None if backend == "auto" else backend, settings.kernels if dot else None
+    backend, dot, _ = name.partition(".")
+    return None if backend == "auto" else backend, name if dot else None
 
 
 def _core_count(settings: Settings) -> int:

@@ -110,4 +110,4 @@ class TorchExecutable:
                 launch(step)
 
     def _step(self, batch: Batch) -> Step:
-        return Step.of(batch, self._program.windows, lambda arrays: list(map(self.runtime.upload, arrays)))
+        return Step.of(batch, self._program.windows, self.runtime.upload_indices)

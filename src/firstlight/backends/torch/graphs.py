@@ -13,7 +13,7 @@ from firstlight.ir.batch import NO_SLOT, Batch
 from firstlight.ir.floats import Array
 from firstlight.ir.state import blocks_for
 
-INDEX_ARRAYS = 5  # of a Step, beside those that it has for each window
+INDEX_ARRAYS = 8  # of a Step, beside those that it has for each window
 
 
 class Graphs:
@@ -28,6 +28,7 @@ class Graphs:
         entries = capacity.graph_rows * blocks_for(capacity.context)
         self._tables = [runtime.empty((entries,), torch.int32) for _ in self._windows]
         self._pool = torch.cuda.graph_pool_handle() if runtime.device.type == "cuda" else None
+        self._views: dict[int, list[torch.Tensor]] = {}
         self._recorded: dict[int, list[Launch]] = {}
 
     def covers(self, batch: Batch) -> bool:
@@ -39,30 +40,36 @@ class Graphs:
         extra, counting = rows - len(batch.tokens), np.arange(rows + 1, dtype=np.int32)
 
         def padded(array: Array, value: int = 0) -> Array:
-            return np.pad(array, (0, extra), constant_values=value)
+            return np.concatenate([array, np.full((extra, *array.shape[1:]), value, array.dtype)])
 
-        batch = dataclasses.replace(
-            batch,
-            tokens=padded(batch.tokens),
-            starts=counting,
-            computed=padded(batch.computed),
-            table_starts=np.concatenate([batch.table_starts, batch.table_starts[-1] + counting[1 : extra + 1]]),
-            tables={window: padded(batch.tables[window], self._capacity.blocks[window]) for window in self._windows},
-            selected=counting[:rows],
-            inputs={name: np.pad(values, ((0, extra), (0, 0))) for name, values in batch.inputs.items()},
-            state_sources=padded(batch.state_sources, NO_SLOT),
-            state_slots=padded(batch.state_slots, self._capacity.slots),
-            state_saves=padded(batch.state_saves, NO_SLOT),
-        )
+        if extra:
+            blocks = self._capacity.blocks
+            batch = dataclasses.replace(
+                batch,
+                tokens=padded(batch.tokens),
+                starts=counting,
+                computed=padded(batch.computed),
+                table_starts=np.concatenate([batch.table_starts, batch.table_starts[-1] + counting[1 : extra + 1]]),
+                tables={window: padded(batch.tables[window], blocks[window]) for window in self._windows},
+                selected=counting[:rows],
+                inputs={name: padded(values) for name, values in batch.inputs.items()},
+                state_sources=padded(batch.state_sources, NO_SLOT),
+                state_slots=padded(batch.state_slots, self._capacity.slots),
+                state_saves=padded(batch.state_saves, NO_SLOT),
+            )
         return Step.of(batch, self._windows, self._copy_into_place)
 
     def _copy_into_place(self, arrays: list[Array]) -> list[torch.Tensor]:
         short, tables = arrays[: len(self._indices)], arrays[len(self._indices) :]
-        packed = np.stack([np.pad(array, (0, self._stride - len(array))) for array in short])
+        packed = np.zeros(self._indices.shape, np.int32)
+        for row, array in zip(packed, short, strict=True):
+            row[: len(array)] = array
         self._indices.copy_(self._runtime.staged(packed), non_blocking=True)
         for place, table in zip(self._tables, tables, strict=True):
             place[: len(table)].copy_(self._runtime.staged(table), non_blocking=True)
-        return [*(row[: len(array)] for row, array in zip(self._indices, short, strict=True)), *self._tables]
+        if (rows := len(short[0])) not in self._views:  # which take longer to make than the copy does
+            self._views[rows] = [row[: len(array)] for row, array in zip(self._indices, short, strict=True)]
+        return [*self._views[rows], *self._tables]
 
     def play(self, step: Step) -> None:
         """A size's first step runs eagerly, which also compiles its kernels, and is then recorded."""

@@ -5,6 +5,7 @@ import importlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
@@ -35,14 +36,18 @@ def from_numpy(array: Array) -> Tensor:
         return torch.from_numpy(array.view(np.uint8) if array.dtype == FLOAT8 else array)
 
 
+Pack = Callable[[Tensor], Tensor]  # rearranges each row of a matrix's codes for a kernel
+
+
 @dataclass(frozen=True)
 class DeviceMatrix:
     values: Tensor  # [outputs, stored columns]
-    scales: Tensor | None  # [outputs, groups]
+    scales: Tensor | None  # [outputs, groups], with neighbouring outputs side by side in memory
     zeros: Tensor | None
     encoding: Encoding
     group: int
     groups: int
+    pack: Pack | None = None  # what was done to the values
 
     def rows(self, first: int, count: int) -> "DeviceMatrix":
         values, scales, zeros = (
@@ -61,6 +66,7 @@ class Step:
     starts: Tensor
     computed: Tensor
     table_starts: Tensor
+    slots: list[Tensor]  # of recurrent state: the sources, the slots and the saves
     tables: dict[int, Tensor]  # by window
     places: dict[int, Tensor]  # likewise: each token's place in the cache
     samples: Samples | None = None
@@ -76,10 +82,15 @@ class Step:
         entries = np.repeat(batch.table_starts[:-1], np.diff(batch.starts)) + blocks
         tables = [batch.tables[window] for window in windows]
         places = [(table[entries] * BLOCK_TOKENS + offsets).astype(np.int32) for table in tables]
-        arrays = [batch.tokens, batch.selected, batch.starts, batch.computed, batch.table_starts, *places, *tables]
-        tokens, selected, starts, computed, table_starts, *rest = upload(arrays)
+        arrays = [batch.tokens, batch.selected, batch.starts, batch.computed, batch.table_starts]
+        arrays += [batch.state_sources, batch.state_slots, batch.state_saves]
+        tensors = upload([*arrays, *places, *tables])
+        (tokens, selected, starts, computed, table_starts, *slots), rest = (
+            tensors[: len(arrays)],
+            tensors[len(arrays) :],
+        )
         by_window = [dict(zip(windows, part, strict=False)) for part in (rest[len(windows) :], rest)]
-        return cls(batch, tokens, selected, starts, computed, table_starts, by_window[0], by_window[1])
+        return cls(batch, tokens, selected, starts, computed, table_starts, slots, by_window[0], by_window[1])
 
 
 class Runtime:
@@ -94,7 +105,7 @@ class Runtime:
         self.kept: dict[Any, Any] = {}  # what a kernel's layers share for good
         self.noted: list[Any] = []  # the Triton launches on the meta device
         self._kernels, self._advance = kernels, advance
-        self._matrices: dict[tuple[Matrix, ...], DeviceMatrix] = {}
+        self._matrices: dict[tuple[tuple[Matrix, ...], Pack | None], DeviceMatrix] = {}
         places = plan_buffers(program)
         buffers = {
             buffer: self.empty(
@@ -136,6 +147,15 @@ class Runtime:
     def upload(self, array: Array) -> Tensor:
         return self.staged(array).to(self.device, non_blocking=True)
 
+    def upload_indices(self, arrays: list[Array]) -> list[Tensor]:
+        """In one copy. Each starts on a multiple of 16 bytes, as Triton compiles for."""
+        starts = list(accumulate((-(-len(array) // 4) * 4 for array in arrays), initial=0))
+        packed = np.zeros(starts[-1], np.int32)
+        for start, array in zip(starts, arrays, strict=False):
+            packed[start : start + len(array)] = array
+        whole = self.upload(packed)
+        return [whole[start : start + len(array)] for start, array in zip(starts, arrays, strict=False)]
+
     def vector(self, *parts: Vector | None) -> Tensor | None:
         vectors = [part for part in parts if part is not None]
         self._advance(sum(vector.length * 4 for vector in vectors))
@@ -143,30 +163,34 @@ class Runtime:
             return self.empty((sum(vector.length for vector in vectors),), torch.float32)
         return self.upload(np.concatenate([vector.read() for vector in vectors])) if vectors else None
 
-    def matrix(self, parts: tuple[Matrix, ...]) -> DeviceMatrix:
-        if parts not in self._matrices:
-            self._matrices[parts] = self._load(parts)
-        return self._matrices[parts]
+    def matrix(self, parts: tuple[Matrix, ...], pack: Pack | None = None) -> DeviceMatrix:
+        if (parts, pack) not in self._matrices:
+            self._matrices[parts, pack] = self._load(parts, pack)
+        return self._matrices[parts, pack]
 
-    def projections(self, *each: Projection) -> tuple[DeviceMatrix, Tensor | None]:
+    def projections(self, *each: Projection, pack: Pack | None = None) -> tuple[DeviceMatrix, Tensor | None]:
         """Their matrices as one, and their biases."""
         matrices = tuple(matrix for projection in each for matrix in projection.matrices)
-        return self.matrix(matrices), self.vector(*(bias for projection in each for bias in projection.biases))
+        return self.matrix(matrices, pack), self.vector(*(bias for projection in each for bias in projection.biases))
 
-    def _load(self, parts: tuple[Matrix, ...]) -> DeviceMatrix:
+    def _load(self, parts: tuple[Matrix, ...], pack: Pack | None) -> DeviceMatrix:
         first, outputs = parts[0], sum(part.outputs for part in parts)
         dtype = {Encoding.FLOAT: self.dtype, Encoding.INT8: torch.int8}.get(first.encoding, torch.uint8)
         grids = (
-            self.empty((outputs, first.groups), torch.float32) if wanted else None
+            self.empty((first.groups, outputs), torch.float32).T if wanted else None
             for wanted in (first.group, first.has_zeros)
         )
-        values = self.empty((outputs, first.stored_columns(first.inputs)), dtype)
-        matrix, row = DeviceMatrix(values, next(grids), next(grids), first.encoding, first.group, first.groups), 0
+        one_row = self.empty((1, first.stored_columns(first.inputs)), dtype)
+        one_row = pack(one_row) if pack else one_row
+        values, row = self.empty((outputs, one_row.shape[1]), one_row.dtype), 0
+        matrix = DeviceMatrix(values, next(grids), next(grids), first.encoding, first.group, first.groups, pack)
         for part in () if self.device.type == "meta" else parts:
             codes, own = part.read(), matrix.rows(row, part.outputs)
-            for to, source in ((own.values, codes.values), (own.scales, codes.scales), (own.zeros, codes.zeros)):
+            stored = from_numpy(codes.values)
+            own.values.copy_(pack(stored.to(self.device)) if pack else stored)
+            for to, source in ((own.scales, codes.scales), (own.zeros, codes.zeros)):
                 if to is not None and source is not None:
-                    to.copy_(from_numpy(source))
+                    to.copy_(from_numpy(source).to(self.device))
             self._advance(part.size(self.target.float_bytes))
             row += part.outputs
         return matrix

@@ -9,6 +9,19 @@ from firstlight.ir import ops
 from firstlight.ir.batch import NO_TOKEN, Samples, Sampling, uniform
 
 ROWS_AT_ONCE = 64  # bounds the memory that sorting the vocabulary borrows
+RUN = 512  # tokens
+
+
+def _token_at(weights: Tensor, share: Tensor) -> Tensor:
+    """Where each row's running sum passes that share of its total. Long scans are slow, so its run is found first."""
+    runs = torch.nn.functional.pad(weights, (0, -weights.shape[1] % RUN)).unflatten(1, (-1, RUN))
+    totals = runs.sum(2).double()
+    ends = totals.cumsum(1)
+    point = share * ends[:, -1:]
+    run = torch.searchsorted(ends, point, right=True).clamp(max=ends.shape[1] - 1)
+    within = (1 - (ends.gather(1, run) - point) / totals.gather(1, run)).clamp(0, 1 - 1e-12)
+    sums = runs.gather(1, run[:, :, None].expand(-1, -1, RUN))[:, 0].cumsum(1, dtype=torch.float64)
+    return run * RUN + torch.searchsorted(sums, within * sums[:, -1:], right=True).clamp(max=RUN - 1)
 
 
 class _Sampler:
@@ -40,22 +53,25 @@ class _Sampler:
         if self._rows["temperature"].any():
             temperature = self._column("temperature")
             weights = ((logits - top) / temperature.clamp(min=1e-6)).exp()
-            weights *= weights >= self._column("min_p")
+            if self._rows["min_p"].any():
+                weights *= weights >= self._column("min_p")
             if self._rows["top_k"].any() or (self._rows["top_p"] < 1).any():
                 weights *= weights >= self._least_kept(weights)
-            sums = weights.cumsum(1, dtype=torch.float64)
-            point = self._state.upload(uniform(self._rows["key"]))[:, None] * sums[:, -1:]
-            best = torch.where(temperature > 0, torch.searchsorted(sums, point, right=True), best)
+            drawn = _token_at(weights, self._state.upload(uniform(self._rows["key"]))[:, None])
+            best = torch.where(temperature > 0, drawn, best)
         return torch.where(top.isfinite(), best, NO_TOKEN)
 
     def _least_kept(self, weights: Tensor) -> Tensor:
-        ranked = weights.sort(1, descending=True).values
-        top_k, vocabulary = self._column("top_k").long(), weights.shape[1]
-        kth = ranked.gather(1, torch.where(top_k > 0, top_k, vocabulary).clamp(max=vocabulary) - 1)
-        kept = ranked * (ranked >= kth)
-        sums = kept.cumsum(1, dtype=torch.float64)
-        in_nucleus = (sums - kept < self._column("top_p") * sums[:, -1:]).sum(1, keepdim=True)
-        return torch.maximum(kth, ranked.gather(1, in_nucleus.clamp(min=1) - 1))
+        """Only a top-p without a top-k needs the whole vocabulary in order."""
+        rows, vocabulary = self._rows, weights.shape[1]
+        is_limited = (rows["temperature"] > 0) & ((rows["top_k"] > 0) | (rows["top_p"] < 1))
+        counts = np.where(is_limited, np.where(rows["top_k"] > 0, np.minimum(rows["top_k"], vocabulary), vocabulary), 1)
+        ranked = weights.topk(int(counts.max()), dim=1).values
+        kth = ranked.gather(1, self._state.upload(counts.astype(np.int64) - 1)[:, None])
+        kept, total = ranked * (ranked >= kth), (weights * (weights >= kth)).sum(1, keepdim=True)
+        in_nucleus = (kept.cumsum(1, dtype=torch.float64) - kept < self._column("top_p") * total).sum(1, keepdim=True)
+        least = torch.maximum(kth, ranked.gather(1, in_nucleus.clamp(min=1) - 1))
+        return least * self._state.upload(is_limited)[:, None]
 
     def run(self, raw: Tensor, width: int) -> Tensor:
         """A row of float64 for each row of logits: token, logprob, rank, then the top tokens and their logprobs."""
@@ -64,8 +80,9 @@ class _Sampler:
         logits = raw.clone() if reports else raw
         self._mask(logits, seen_by_logprobs=False)
         self._edit(logits)
-        target = self._column("target")
-        tokens = torch.where(target >= 0, target, self._draw(logits))
+        tokens = self._draw(logits)
+        if (self._rows["target"] >= 0).any():
+            tokens = torch.where((target := self._column("target")) >= 0, target, tokens)
         if not reports:
             return torch.nn.functional.pad(tokens.double(), (0, 2 + 2 * width))
         logprobs = raw.log_softmax(1)

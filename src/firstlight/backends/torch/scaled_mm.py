@@ -14,7 +14,7 @@ def _product(x: Tensor, matrix: DeviceMatrix) -> Tensor:
         raise ValueError("these weights have no scales")
     scales = (x.abs().amax(1, keepdim=True).float() / FLOAT8_MAX).clamp(min=LEAST_FLOAT8_SCALE)
     codes, weights = (item.view(torch.float8_e4m3fn) for item in (to_fp8_bytes(x / scales), matrix.values))
-    return torch._scaled_mm(codes, weights.t(), scales, matrix.scales.view(1, -1), out_dtype=x.dtype)
+    return torch._scaled_mm(codes, weights.t(), scales, matrix.scales.T, out_dtype=x.dtype)
 
 
 def linear(op: ops.Linear, runtime: Runtime) -> Launch:

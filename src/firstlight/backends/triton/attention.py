@@ -4,15 +4,13 @@ A program takes one key head and a tile of rows: a few tokens of one sequence, t
 key head. Where that gives too few programs to fill the GPU, each also takes only a share of the keys.
 """
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from firstlight.backends.torch.runtime import Kernel, Launch, Runtime, Step
 from firstlight.backends.triton.fp8 import decode
-from firstlight.backends.triton.launching import launch, shared_room
+from firstlight.backends.triton.launching import await_inputs, launch, own_tile, shared_room, token_tiles
 from firstlight.ir import ops
 from firstlight.ir.state import BLOCK_TOKENS
 
@@ -33,16 +31,14 @@ def _cached(places, mask, dtype: tl.constexpr, NATIVE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["splits", "window", "causal", "group", "key_heads"])
 def attend(
-    queries, keys, values, out, partials, tiles, starts, computed, table_starts, tables,
+    queries, keys, values, sinks, out, partials, tiles, starts, computed, table_starts, tables,
     scale, splits, window, causal, group, key_heads,
     DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
-    NATIVE: tl.constexpr,
+    NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(OVERLAP)
     key_head, split = tl.program_id(1), tl.program_id(2)
-    if tiles is None:
-        sequence, first = tl.program_id(0), 0
-    else:
-        sequence, first = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
+    sequence, first = own_tile(tiles)
     first_row, known = tl.load(starts + sequence), tl.load(computed + sequence)
     count = tl.load(starts + sequence + 1) - first_row
     last = tl.minimum(count, first + ROWS // group)
@@ -57,6 +53,9 @@ def attend(
     begin += split * share
     end, table = tl.minimum(seen, begin + share), tables + tl.load(table_starts + sequence)
     top, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # one more score, in the first share of the keys
+        top = tl.where(split == 0, tl.load(sinks + key_head * group + tl.arange(0, ROWS) % group), top)
+        total = tl.where(split == 0, total + 1, total)
     mixed = tl.zeros([ROWS, PADDED], tl.float32)
     for start in range(begin, end, KEYS):
         position = start + tl.arange(0, KEYS)
@@ -83,7 +82,10 @@ def attend(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def merge_splits(partials, out, splits, DIM: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr):
+def merge_splits(
+    partials, out, splits, DIM: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr
+):
+    await_inputs(OVERLAP)
     head, split, at = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, PADDED)
     partial = partials + (head * splits + split) * (DIM + 16)
     top = tl.load(partial + DIM, split < splits, -1e30)
@@ -91,16 +93,6 @@ def merge_splits(partials, out, splits, DIM: tl.constexpr, PADDED: tl.constexpr,
     total = tl.sum(weight * tl.load(partial + DIM + 1, split < splits, 0.0))
     parts = tl.load(partial[:, None] + at[None, :], (split < splits)[:, None] & (at < DIM)[None, :], 0.0)
     tl.store(out + head * DIM + at, (tl.sum(parts * weight[:, None], 0) / total).to(out.dtype.element_ty), at < DIM)
-
-
-def _tiles(runtime: Runtime, step: Step, tokens: int) -> Tensor:
-    """Each tile's sequence and first token. The latest tokens come first, since they take longest."""
-    if (attend, tokens) not in step.shared:
-        counts = np.diff(step.batch.starts).tolist()
-        pairs = [(sequence, first) for sequence, count in enumerate(counts) for first in range(0, count, tokens)]
-        step.shared[attend, tokens] = runtime.upload(np.array(pairs[::-1], np.int32))
-    tiles: Tensor = step.shared[attend, tokens]
-    return tiles
 
 
 def _key_tile(runtime: Runtime, rows: int, padded: int) -> tuple[int, int]:
@@ -116,12 +108,13 @@ def attention(op: ops.Attention, runtime: Runtime) -> Launch:
     cache, group = op.cache, op.group
     sizes = {"DIM": cache.dim, "PADDED": max(16, triton.next_power_of_2(cache.dim))}
     scale, window = LOG2_E * op.scale, cache.window or 2**30
+    sinks = runtime.vector(op.sinks and op.sinks.map(lambda scores: scores * LOG2_E))
 
     def run(step: Step) -> None:
         queries, out = runtime.rows(op.queries, step), runtime.rows(op.out, step)
         decodes = len(queries) == len(step.computed)
         rows = max(16 if decodes or cache.dim > 256 else PREFILL_ROWS, triton.next_power_of_2(group))
-        tiles = None if decodes else _tiles(runtime, step, rows // group)
+        tiles = token_tiles(runtime, step, rows // group)
         count = len(step.computed if tiles is None else tiles)
         # A graph replays one grid at every context length, so only a prefill may look at the length.
         splits = min(
@@ -135,11 +128,21 @@ def attention(op: ops.Attention, runtime: Runtime) -> Launch:
             else None
         )
         keys, stages = _key_tile(runtime, rows, sizes["PADDED"])
-        tensors = queries, *runtime.caches[cache], out, partials, tiles
+        tensors = queries, *runtime.caches[cache], sinks, out, partials, tiles
         indices = step.starts, step.computed, step.table_starts, step.tables[cache.window]
         shape = sizes | {"ROWS": rows, "KEYS": keys, "BLOCK": BLOCK_TOKENS, "NATIVE": runtime.target.has_fp8}
         scalars = scale, splits, window, int(op.causal), group, cache.heads
-        launch(runtime, attend, (count, cache.heads, splits), *tensors, *indices, *scalars, stages=stages, **shape)
+        launch(
+            runtime,
+            attend,
+            (count, cache.heads, splits),
+            *tensors,
+            *indices,
+            *scalars,
+            warps=max(4, rows // 16),
+            stages=stages,
+            **shape,
+        )
         if partials is not None:
             launch(runtime, merge_splits, (len(partials),), partials, out, splits, **sizes, SPLITS=MOST_SPLITS)
 

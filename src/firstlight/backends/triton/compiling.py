@@ -23,6 +23,8 @@ TYPES = {
     torch.float32: "fp32",
     torch.uint8: "u8",
     torch.int8: "i8",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.int16: "i16",
     torch.int32: "i32",
 }
 OPTIONAL = ("x_scales", "zeros", "weight", "bias", "residual", "norms", "partials", "tiles")
@@ -37,8 +39,7 @@ class Variant:
     types: tuple[tuple[str, str], ...]
     constants: tuple[tuple[str, Any], ...]
     aligned: tuple[int, ...]
-    warps: int
-    stages: int
+    options: tuple[tuple[str, int], ...]
 
     @property
     def title(self) -> str:
@@ -55,9 +56,7 @@ class Variant:
         attributes = {(index,): ALIGNED for index in self.aligned}
         source = ASTSource(self.kernel, dict(self.types), dict(self.constants), attributes)
         target = GPUTarget("cuda", capability[0] * 10 + capability[1], 32)
-        compiled = triton.compile(
-            source, target, {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
-        )
+        compiled = triton.compile(source, target, dict(self.options))
         return len(compiled.asm["cubin"]), compiled.metadata.shared
 
 
@@ -72,7 +71,9 @@ def _variant(call: Call) -> Variant:
         is_tensor = isinstance(value, torch.Tensor)
         types[parameter.name] = f"*{TYPES[value.dtype]}" if is_tensor else "i32" if type(value) is int else "fp32"
         aligned += [index] if is_tensor or (special and value % 16 == 0) else []
-    return Variant(call.kernel, tuple(types.items()), tuple(constants.items()), tuple(aligned), call.warps, call.stages)
+    return Variant(
+        call.kernel, tuple(types.items()), tuple(constants.items()), tuple(aligned), tuple(call.options.items())
+    )
 
 
 def variants(

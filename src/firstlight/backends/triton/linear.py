@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from firstlight.backends.torch.runtime import Kernel, Launch, Runtime, Step
-from firstlight.backends.triton.product import product
+from firstlight.backends.triton.product import load_weights, product
 from firstlight.ir import ops
 
 
@@ -12,7 +12,7 @@ def residual_of(op: ops.Linear, runtime: Runtime, step: Step) -> Tensor | None:
 
 
 def linear(op: ops.Linear, runtime: Runtime) -> Launch:
-    matrix, bias = runtime.projections(op.projection)
+    matrix, bias = load_weights(runtime, op.projection)
 
     def run(step: Step) -> None:
         x, out = runtime.rows(op.x, step), runtime.rows(op.out, step)

@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 
 from firstlight.backends.torch.runtime import Kernel, Launch, Runtime, Step
-from firstlight.backends.triton.launching import launch
+from firstlight.backends.triton.launching import await_inputs, launch
 from firstlight.ir import ops
 
 
 @triton.jit
-def norm_rows(x, weight, bias, out, stride, width, eps, WIDTH: tl.constexpr):
+def norm_rows(x, weight, bias, out, stride, width, eps, WIDTH: tl.constexpr, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
     columns = tl.arange(0, WIDTH)
     row, first, inside = tl.program_id(0).to(tl.int64), tl.program_id(1) * width, columns < width
     values = tl.load(x + row * stride + first + columns, inside, 0.0)

@@ -1,41 +1,25 @@
-"""One matrix product for every encoding, with the bias, the activation and the residual applied in registers."""
+"""One matrix product for every encoding, with the bias, the activation and the residual applied in registers.
 
-import math
+Weights are the left operand: that is the one which tensor cores take from registers, and in tiles of 64 rows.
+"""
+
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from firstlight.backends.torch.runtime import DeviceMatrix, Runtime
-from firstlight.backends.triton.fp8 import decode
-from firstlight.backends.triton.launching import launch, shared_room
+from firstlight.backends.triton import tiling
+from firstlight.backends.triton.decoding import LEAST_PLANE, Planes, plane
+from firstlight.backends.triton.elementwise import activated
+from firstlight.backends.triton.launching import await_inputs, launch
 from firstlight.ir.activations import IDENTITY, Activation
+from firstlight.ir.weights import Encoding, Projection
 
-FEW_ROWS, MANY_ROWS = 16, 64
-LEAST_DEPTH = 32  # of a product on FP8 tensor cores
-
-
-@triton.jit
-def _weights(
-    weights, column, in_columns, start, stored, x, DEPTH: tl.constexpr, ENCODING: tl.constexpr, NATIVE: tl.constexpr
-):
-    """A [columns, depth] tile of codes, exactly, in the type of the inputs."""
-    if ENCODING == "int4":
-        at = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
-    else:
-        at = start + tl.arange(0, DEPTH)[None, :]
-    values = tl.load(weights + column[:, None] * stored + at, in_columns[:, None] & (at < stored), 0)
-    if x.dtype == tl.uint8:
-        values = values.to(tl.float8e4nv, bitcast=True)
-    elif ENCODING == "fp8":
-        values = decode(values, x.dtype, NATIVE)
-    elif ENCODING == "int4":
-        values = tl.interleave(values & 15, values >> 4).to(x.dtype) - 8
-    else:
-        values = values.to(x.dtype)
-    return values
+ASSEMBLY_GPUS = (8, 0)
 
 
 @triton.jit
@@ -51,13 +35,46 @@ def _expert_rows(pairs, ends, experts, tile, ROWS: tl.constexpr, EXPERTS: tl.con
     return tl.sum(tl.where(own, each, 0)), tl.load(pairs + place, real, 0), real
 
 
-@triton.jit(do_not_specialize=["down", "rows", "groups", "group", "experts", "sharing"])
+@triton.jit
+def _add_tile(
+    sums, x, in_rows, weights, scales, zeros, start, inputs, stored, stride, group,
+    DEPTH: tl.constexpr, PLANES: tl.constexpr, ENCODING: tl.constexpr, SCALING: tl.constexpr, ASSEMBLY: tl.constexpr,
+):  # fmt: skip
+    """Adds the products of the inputs from `start` on. SCALING says how many of those share a scale."""
+    WIDTH: tl.constexpr = DEPTH // PLANES
+    words_at = tl.multiple_of(start // PLANES, WIDTH) + tl.arange(0, WIDTH)[None, :]
+    words = tl.load(weights + words_at, words_at < stored, 0.0)
+    part = tl.zeros_like(sums) if SCALING == "tile" or SCALING == "plane" else sums
+    for PLANE in tl.static_range(PLANES):
+        at = start + PLANE * WIDTH + tl.arange(0, WIDTH)
+        right = tl.load(x[None, :] + at[:, None], in_rows[None, :] & (at < inputs)[:, None], 0.0)
+        if SCALING == "element":
+            cells = (tl.minimum(at, inputs - 1) // group * stride)[None, :]
+        else:
+            cells = tl.minimum(start + (PLANE * WIDTH if SCALING == "plane" else 0), inputs - 1) // group * stride
+        if PLANES == 1:
+            left = words
+        else:
+            left, base = plane(words, PLANE, right.dtype, ENCODING, ASSEMBLY)
+            if zeros is not None:
+                left -= (tl.load(zeros + cells) + base).to(left.dtype)
+            elif ENCODING == "int4":
+                left -= tl.full([1, 1], base, tl.float32).to(left.dtype)
+            if SCALING == "element":
+                left = (left * tl.load(scales + cells)).to(right.dtype)
+        part = tl.dot(left, right, part, input_precision="ieee")
+        if SCALING == "plane" or (SCALING == "tile" and PLANE == PLANES - 1):
+            sums, part = sums + part * tl.load(scales + cells), tl.zeros_like(sums)
+    return sums if SCALING == "tile" or SCALING == "plane" else part
+
+
+@triton.jit(do_not_specialize=["down", "rows", "group", "experts", "sharing"])
 def multiply(
-    x, x_scales, weights, scales, zeros, bias, residual, out, pairs, ends,
-    down, rows, outputs, inputs, stored, groups, group, experts, sharing, limit, alpha,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EXPERTS: tl.constexpr,
+    x, x_scales, weights, scales, zeros, bias, residual, out, pairs, ends, partials, arrivals,
+    down, rows, outputs, inputs, stored, stride, group, experts, sharing, limit, alpha,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, EXPERTS: tl.constexpr,
     ENCODING: tl.constexpr, SCALING: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    NATIVE: tl.constexpr,
+    PLANES: tl.constexpr, ASSEMBLY: tl.constexpr, UNROLL: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     PARTS: tl.constexpr = 2 if GATED else 1
     WRITTEN: tl.constexpr = COLUMNS // PARTS
@@ -66,8 +83,16 @@ def multiply(
     band, within = tl.program_id(0) // (8 * across) * 8, tl.program_id(0) % (8 * across)
     height = tl.minimum(down - band, 8)
     tile, first, lane = band + within % height, within // height * WRITTEN, tl.arange(0, COLUMNS)
-    in_columns = first + lane // PARTS < outputs
-    column = (first + lane // PARTS + lane % PARTS * outputs).to(tl.int64)  # gate and up take turns
+    column = (first + lane // PARTS) % outputs + lane % PARTS * outputs  # gate and up take turns
+    splits = tl.num_programs(1)
+    share = tl.cdiv(tl.cdiv(inputs, DEPTH * UNROLL), splits) * DEPTH * UNROLL
+    begin = tl.program_id(1) * share
+    if PREFETCH and pairs is None:
+        lines = tl.arange(0, PREFETCH) * (1024 // weights.dtype.element_ty.primitive_bitwidth)
+        ahead = tl.minimum(begin // PLANES + tl.minimum(lines, share // PLANES - 1), stored - 1)
+        places = weights + column.to(tl.int64)[:, None] * stored + ahead[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [places], tl.int32, False, 1)
+    await_inputs(OVERLAP)
     if pairs is None:
         row = tile * ROWS + tl.arange(0, ROWS)
         source, in_rows = row.to(tl.int64), row < rows
@@ -76,53 +101,56 @@ def multiply(
         if tl.max(in_rows.to(tl.int32)) == 0:
             return
         source = (row // sharing).to(tl.int64)
-        column += expert.to(tl.int64) * PARTS * outputs
+        column += expert * PARTS * outputs
 
-    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(0, inputs, DEPTH):
-        at = start + tl.arange(0, DEPTH)[None, :]
-        left = tl.load(x + source[:, None] * inputs + at, in_rows[:, None] & (at < inputs), 0)
-        right = _weights(weights, column, in_columns, start, stored, left, DEPTH, ENCODING, NATIVE)
-        if x_scales is not None:
-            left = left.to(tl.float8e4nv, bitcast=True)
-        if SCALING == "element":
-            cell, known = column[:, None] * groups + at // group, in_columns[:, None] & (at < inputs)
-        else:
-            cell, known = (column * groups + start // tl.maximum(group, 1))[:, None], in_columns[:, None]
-        if zeros is not None:
-            right -= tl.load(zeros + cell, known, 0.0).to(right.dtype)
-        if SCALING == "element":
-            right = (right * tl.load(scales + cell, known, 0.0)).to(left.dtype)
-        if SCALING == "tile":
-            part = tl.dot(left, tl.trans(right), input_precision="ieee")
-            if x_scales is not None:
-                part *= tl.load(x_scales + source * groups + start // group, in_rows, 0.0)[:, None]
-            sums += part * tl.load(scales + column * groups + start // group, in_columns, 0.0)[None, :]
-        else:
-            sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
+    x, weights = x + source * inputs, weights + column.to(tl.int64)[:, None] * stored
+    own_scales = None if scales is None else scales + column[:, None]
+    own_zeros = None if zeros is None else zeros + column[:, None]
+    sums = tl.zeros([COLUMNS, ROWS], tl.float32)
+    for outer in tl.range(begin, tl.minimum(inputs, begin + share), DEPTH * UNROLL, num_stages=STAGES):
+        for inner in tl.static_range(UNROLL):
+            sums = _add_tile(
+                sums, x, in_rows, weights, own_scales, own_zeros, tl.multiple_of(outer + inner * DEPTH, DEPTH),
+                inputs, stored, stride, group, DEPTH, PLANES, ENCODING, SCALING, ASSEMBLY,
+            )  # fmt: skip
+
+    if partials is not None:
+        # The last of a tile's programs adds up all their sums in one order, so the result never varies.
+        partials += tl.program_id(0) * splits * (ROWS * COLUMNS) + tl.arange(0, ROWS)[None, :] * COLUMNS + lane[:, None]
+        tl.store(partials + tl.program_id(1) * (ROWS * COLUMNS), sums, in_rows[None, :])
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + tl.program_id(0), 1) < splits - 1:
+            return
+        tl.store(arrivals + tl.program_id(0), 0)
+        sums = tl.zeros_like(sums)
+        for split in tl.static_range(8):
+            sums += tl.load(
+                partials + split * (ROWS * COLUMNS),
+                tl.where(split < splits, in_rows, False)[None, :],
+                0.0,
+                cache_modifier=".cg",
+            )
+
     if SCALING == "output":
-        sums *= tl.load(scales + column, in_columns, 0.0)[None, :]
+        sums *= tl.load(own_scales)
+    if x_scales is not None:
+        sums *= tl.load(x_scales + source, in_rows, 0.0)[None, :]
     if bias is not None:
-        sums += tl.load(bias + column, in_columns, 0.0)[None, :]
+        sums += tl.load(bias + column)[:, None]
+    results = tl.trans(sums)
     if GATED:
-        sums, up = tl.split(tl.reshape(sums, [ROWS, WRITTEN, 2]))
-    if ACTIVATION == "silu":
-        sums *= tl.sigmoid(sums)
-    elif ACTIVATION == "clamped_swiglu":
-        sums, up = tl.minimum(sums, limit), tl.maximum(tl.minimum(up, limit), -limit) + 1
-        sums *= tl.sigmoid(alpha * sums)
-    elif ACTIVATION == "gelu":
-        sums *= 0.5 + 0.5 * tl.erf(sums * 0.70710678)
-    elif ACTIVATION == "gelu_tanh":
-        sums *= tl.sigmoid(1.5957691 * (sums + 0.044715 * sums * sums * sums))
-    if GATED:
-        sums *= up
-
+        results, up = tl.split(tl.reshape(results, [ROWS, WRITTEN, 2]))
+        if ACTIVATION == "clamped_swiglu":
+            results, up = tl.minimum(results, limit), tl.maximum(tl.minimum(up, limit), -limit) + 1
+            results *= tl.sigmoid(alpha * results)
+        results = activated(results, ACTIVATION) * up
+    else:
+        results = activated(results, ACTIVATION)
     written = first + tl.arange(0, WRITTEN)[None, :]
     places, inside = row.to(tl.int64)[:, None] * outputs + written, in_rows[:, None] & (written < outputs)
     if residual is not None:
-        sums += tl.load(residual + places, inside, 0.0)
-    tl.store(out + places, sums.to(out.dtype.element_ty), inside)
+        results += tl.load(residual + places, inside, 0.0)
+    tl.store(out + places, results.to(out.dtype.element_ty), inside)
 
 
 @dataclass(frozen=True)
@@ -134,32 +162,21 @@ class Routing:
     sharing: int  # consecutive rows of the output that read one row of the input
 
 
-def _tile_depth(matrix: DeviceMatrix) -> int:
-    """The deepest tile that lies within one group of scales."""
-    return math.gcd(128, matrix.group) if matrix.groups > 1 else 128
+def load_weights(runtime: Runtime, *projections: Projection) -> tuple[DeviceMatrix, Tensor | None]:
+    """Their matrices as one, packed for `product`, and their biases."""
+    if multiply not in runtime.kept:  # how many of each tile's programs are done; zero between launches
+        runtime.kept[multiply] = torch.zeros(tiling.MOST_SPLIT_TILES, dtype=torch.int32, device=runtime.device)
+    first = projections[0].matrices[0]
+    return runtime.projections(*projections, pack=None if first.encoding is Encoding.FLOAT else Planes.of(first))
 
 
-def _scaling(matrix: DeviceMatrix, quantized_inputs: bool) -> str:
+def _scaling(matrix: DeviceMatrix, rounded_inputs: bool) -> str:
     """FP8 tensor cores sum coarsely, so their sums move to float32 after each tile even under a single scale."""
-    if matrix.groups == 0:
+    if not isinstance(planes := matrix.pack, Planes):
         return "none"
-    if matrix.groups == 1 and not quantized_inputs:
-        return "output"
-    return "tile" if _tile_depth(matrix) >= LEAST_DEPTH else "element"
-
-
-def _tile(runtime: Runtime, x: Tensor, matrix: DeviceMatrix, usual_rows: float) -> tuple[int, int, int, int]:
-    """Rows, columns, depth and pipeline stages. With few rows, narrow tiles keep every multiprocessor reading."""
-    depth = max(LEAST_DEPTH, _tile_depth(matrix))
-    if runtime.target.capability is None:
-        return MANY_ROWS, 256, depth, 1  # the interpreter's time goes by the number of tiles
-    if usual_rows <= FEW_ROWS:
-        rows, columns, stages = FEW_ROWS, 32, 6
-    else:
-        rows, columns, stages, depth = MANY_ROWS, 128, 4, min(depth, 128 // x.element_size())
-    decoded = 0 if matrix.values.dtype == x.dtype else columns * depth * x.element_size()
-    stage = depth * (rows * x.element_size() + columns * matrix.values.element_size())
-    return rows, columns, depth, max(1, min(stages, (shared_room(runtime) - decoded) // stage))
+    if matrix.groups == 1:
+        return "tile" if rounded_inputs else "output"
+    return "tile" if not matrix.group % planes.run else "element" if matrix.group % LEAST_PLANE else "plane"
 
 
 def product(
@@ -174,31 +191,39 @@ def product(
     residual: Tensor | None = None,
     routing: Routing | None = None,
 ) -> None:
-    """With `x_scales`, x holds FP8 codes, in the matrix's own groups."""
+    """With `x_scales`, one a row, x holds FP8 codes, packed as the matrix's are."""
+    if not len(out):
+        return
     experts, count = len(routing.ends) if routing else 1, len(out)
-    rows, columns, depth, stages = _tile(runtime, x, matrix, count / experts)
-    down = min(count, triton.cdiv(count, rows) + experts - 1)  # each expert may leave a tile unfilled
-    across = triton.cdiv(out.shape[1], columns // 2 if gated else columns)
-    tensors = (
-        x,
-        x_scales,
-        matrix.values,
-        matrix.scales,
-        matrix.zeros,
-        bias,
-        residual,
-        out,
-        routing and routing.pairs,
-        routing and routing.ends,
-    )
-    sizes = down, count, out.shape[1], x.shape[1], matrix.values.shape[1], matrix.groups, matrix.group
-    constants: dict[str, Any] = {
-        "ROWS": rows,
-        "COLUMNS": columns,
-        "DEPTH": depth,
-        "EXPERTS": routing and triton.next_power_of_2(experts),
-    }
-    constants |= {"ENCODING": matrix.encoding.value, "SCALING": _scaling(matrix, x_scales is not None)}
-    constants |= {"ACTIVATION": activation.name, "GATED": gated, "NATIVE": runtime.target.has_fp8}
+    tile = tiling.choose_tile(runtime, x, matrix, count, experts)
+    down = min(count, -(-count // tile.rows) + experts - 1)  # each expert may leave a tile unfilled
+    tiles = down * -(-out.shape[1] * (1 + gated) // tile.columns)
+    splits, partials, arrivals = tile.splits if tiles <= tiling.MOST_SPLIT_TILES else 1, None, None
+    if splits > 1:
+        partials = runtime.empty((tiles, splits, tile.rows, tile.columns), torch.float32)
+        arrivals = runtime.kept[multiply]
+    values, planes = matrix.values, matrix.pack.count if isinstance(matrix.pack, Planes) else 1
+    if x_scales is not None:
+        values, planes = values.view(x.dtype), 1
+    routes = (routing.pairs, routing.ends) if routing else (None, None)
+    tensors = x, x_scales, values, matrix.scales, matrix.zeros, bias, residual, out, *routes, partials, arrivals
+    sizes = down, count, out.shape[1], x.shape[1], *values.shape[::-1], max(1, matrix.group)
     options = experts, routing.sharing if routing else 1, float(activation.limit), float(activation.alpha)
-    launch(runtime, multiply, (down * across,), *tensors, *sizes, *options, stages=stages, **constants)
+    is_recent = runtime.device.type != "cpu" and (runtime.target.capability or (0, 0)) >= ASSEMBLY_GPUS
+    constants: dict[str, Any] = {
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "DEPTH": tile.depth,
+        "STAGES": tile.stages,
+        "UNROLL": tile.unroll,
+        "PREFETCH": tile.prefetch,
+        "EXPERTS": routing and triton.next_power_of_2(experts),
+        "ENCODING": matrix.encoding.value,
+        "SCALING": _scaling(matrix, x_scales is not None),
+        "ACTIVATION": activation.name,
+        "GATED": gated,
+        "PLANES": planes,
+        "ASSEMBLY": is_recent and x.element_size() == 2,
+    }
+    arguments = *tensors, *sizes, *options
+    launch(runtime, multiply, (tiles, splits), *arguments, warps=tile.warps, stages=tile.stages, **constants)

@@ -1,49 +1,66 @@
-"""FP8 products on FP8 tensor cores. Inputs are rounded with a scale for each token and group."""
+"""FP8 products on FP8 tensor cores. Inputs are rounded with a scale for each token.
+
+A few rows are bound by reading the weights, so they stay in 16 bits, which saves a launch.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
+from firstlight.backends.chains import ROUNDS_INPUTS
 from firstlight.backends.torch.runtime import Kernel, Launch, Runtime, Step
 from firstlight.backends.triton import linear as unrounded
+from firstlight.backends.triton.decoding import Planes
 from firstlight.backends.triton.fp8 import encode
-from firstlight.backends.triton.launching import launch
-from firstlight.backends.triton.product import LEAST_DEPTH, product
+from firstlight.backends.triton.launching import await_inputs, launch
+from firstlight.backends.triton.product import load_weights, product
 from firstlight.ir import ops
 from firstlight.ir.floats import FLOAT8_MAX, LEAST_FLOAT8_SCALE
 
-MOST_AT_ONCE = 4096
+AT_ONCE = 4096
 
 
-@triton.jit(do_not_specialize=["groups"])
-def quantize(x, codes, scales, inputs, group, groups, largest, least_scale, WIDTH: tl.constexpr):
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * group
-    end, peaks = tl.minimum(inputs, first + group), tl.zeros([WIDTH], tl.float32)
-    for start in range(first, end, WIDTH):
+@triton.jit
+def quantize(
+    x, words, scales, inputs, stored, largest, least_scale,
+    RUN: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The codes are packed into words as the weights' are, which leaves their products the same."""
+    await_inputs(OVERLAP)
+    row, peaks = tl.program_id(0).to(tl.int64), tl.zeros([WIDTH], tl.float32)
+    x += row * inputs
+    for start in range(0, inputs, WIDTH):
         at = start + tl.arange(0, WIDTH)
-        peaks = tl.maximum(peaks, tl.abs(tl.load(x + row * inputs + at, at < end, 0.0).to(tl.float32)))
+        peaks = tl.maximum(peaks, tl.abs(tl.load(x + at, at < inputs, 0.0).to(tl.float32)))
     scale = tl.maximum(tl.div_rn(tl.max(peaks), largest), least_scale)
-    tl.store(scales + row * groups + tl.program_id(1), scale)
-    for start in range(first, end, WIDTH):
-        at = start + tl.arange(0, WIDTH)
-        values = tl.load(x + row * inputs + at, at < end, 0.0).to(tl.float32)
-        tl.store(codes + row * inputs + at, encode(tl.div_rn(values, scale)), at < end)
+    tl.store(scales + row, scale)
+    for start in range(0, stored, WIDTH // 2):
+        runs, within = tl.arange(0, WIDTH // RUN)[:, None] * (RUN // 2) + start, tl.arange(0, RUN // 2)[None, :]
+        at = 2 * runs + within
+        low = encode(tl.div_rn(tl.load(x + at, at < inputs, 0.0).to(tl.float32), scale))
+        high = encode(tl.div_rn(tl.load(x + at + RUN // 2, at + RUN // 2 < inputs, 0.0).to(tl.float32), scale))
+        tl.store(
+            words + row * stored + runs + within, low.to(tl.int16) | high.to(tl.int16) << 8, runs + within < stored
+        )
 
 
 def linear(op: ops.Linear, runtime: Runtime) -> Launch:
     first = op.projection.matrices[0]
-    if first.groups > 1 and first.group % LEAST_DEPTH:  # a shard's edge cut the groups too fine
+    planes = Planes.of(first)
+    if first.groups > 1 and first.group % planes.run:  # a shard's edge cut the groups too fine
         return unrounded.linear(op, runtime)
-    matrix, bias = runtime.projections(op.projection)
-    width = min(MOST_AT_ONCE, triton.next_power_of_2(matrix.group))
-    scalars = op.x.width, matrix.group, matrix.groups, FLOAT8_MAX, LEAST_FLOAT8_SCALE
+    matrix, bias = load_weights(runtime, op.projection)
+    stored = matrix.values.shape[1]
+    scalars = op.x.width, stored, FLOAT8_MAX, LEAST_FLOAT8_SCALE
 
     def run(step: Step) -> None:
-        x, out = runtime.rows(op.x, step), runtime.rows(op.out, step)
-        codes, scales = runtime.empty(x.shape, torch.uint8), runtime.empty((len(x), matrix.groups), torch.float32)
-        launch(runtime, quantize, scales.shape, x, codes, scales, *scalars, warps=max(1, width // 1024), WIDTH=width)
+        x, out, scales = runtime.rows(op.x, step), runtime.rows(op.out, step), None
+        if len(x) >= ROUNDS_INPUTS["triton.w8a8"]:
+            words, scales = runtime.empty((len(x), stored), torch.int16), runtime.empty((len(x),), torch.float32)
+            launch(runtime, quantize, scales.shape, x, words, scales, *scalars, warps=8, RUN=planes.run, WIDTH=AT_ONCE)
+            x = words.view(torch.float8_e4m3fn)
         residual = unrounded.residual_of(op, runtime, step)
-        product(runtime, codes, scales, matrix, bias, out, op.activation, op.projection.gated, residual)
+        product(runtime, x, scales, matrix, bias, out, op.activation, op.projection.gated, residual)
 
     return run
 

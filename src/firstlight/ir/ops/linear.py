@@ -80,9 +80,9 @@ class Linear(Op):
 
     def reference(self, run: Evaluation) -> Array:
         x, first = run[self.x], self.projection.matrices[0]
-        if run.fp8_inputs and first.encoding is Encoding.FP8:
-            codes = Codes(*quantize_float8(x, first.group))
-            x = dataclasses.replace(first, read=lambda: codes).dequantize()
+        if 0 < run.fp8_inputs <= len(x) and first.encoding is Encoding.FP8:
+            codes = Codes(*quantize_float8(x, first.inputs))
+            x = dataclasses.replace(first, read=lambda: codes, group=first.inputs).dequantize()
         out = project(x, self.projection, self.activation)
         return run[self.residual] + out if self.residual else out
 
