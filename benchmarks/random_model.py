@@ -48,6 +48,8 @@ SHAPES["qwen3-30b-a3b"] |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_i
 SHAPES["qwen3.5-0.8b"] = QWEN3 | dict(zip(SIZES, (24, 1024, 3584, 8, 2), strict=True))
 SHAPES["qwen3.5-0.8b"] |= {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text", "head_dim": 256}
 SHAPES["qwen3.5-0.8b"] |= {"vocab_size": 248320, "tie_word_embeddings": True, "linear_num_value_heads": 16}
+SHAPES["qwen3.5-27b"] = SHAPES["qwen3.5-0.8b"] | dict(zip(SIZES, (64, 5120, 17408, 24, 4), strict=True))
+SHAPES["qwen3.5-27b"] |= {"tie_word_embeddings": False, "linear_num_value_heads": 48}
 # For benchmarks of the server, not of the kernels. Its tower takes half a minute over the largest picture.
 SMALL = QWEN3 | dict(zip(SIZES, (4, 256, 768, 2, 1), strict=True)) | {"vocab_size": 49152, "tie_word_embeddings": True}
 SMALL |= {"architectures": ["Qwen3VLForConditionalGeneration"], "model_type": "qwen3_vl"}
@@ -79,7 +81,11 @@ class Tensors(DeclaredWeights):
         self._words = self._random.integers(0, 2**32, POOL, np.uint32)
 
     def _drawn(self, name: str, dtype: str, pool: Array, *shape: int) -> None:
-        self.entries[name] = dtype, shape, lambda: np.resize(pool[self._random.integers(POOL // 2) :], shape)
+        self.entries[name] = (
+            dtype,
+            shape,
+            lambda: np.resize(pool[self._random.integers(POOL // 2) :][: math.prod(shape)], shape),
+        )
 
     def _filled(self, name: str, value: float, *shape: int) -> None:
         self.entries[name] = "BF16", shape, lambda: np.full(shape, value, BFLOAT16)

@@ -78,6 +78,7 @@ def test_the_gpu_check_needs_only_pytorch_triton_and_transformers(tmp_path):
     absent = ["msgspec", "psutil", "elftools", "starlette", "uvicorn", "llguidance", "prometheus_client"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
     command = [sys.executable, Path(__file__).parents[2] / "benchmarks/gpu_check.py", "--rehearse"]
+    command += ["start/dense", "start/others", "families/pictures", "formats/awq", "steps/graphs", "speed/int4"]
     result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
     assert "of bandwidth" in result.stdout

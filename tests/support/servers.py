@@ -12,7 +12,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
-import openai
 
 COMMAND = [sys.executable, "-m", "firstlight"]
 
@@ -40,6 +39,8 @@ class Server:
         return self.log_path.read_text()
 
     def client(self, key="none"):
+        import openai  # the GPU check runs without it
+
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
     def get(self, path, **options):

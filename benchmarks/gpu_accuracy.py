@@ -1,0 +1,158 @@
+"""The checks of gpu_check.py that judge numbers: the probes, and small models against transformers."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from gpu_bench import Bench
+
+from firstlight import SamplingParams
+from firstlight.config.command_line import parse_command_line
+from firstlight.probing import selection
+from firstlight.probing.cases import standard_examples
+from firstlight.startup.devices import choose_devices
+from support import checkpoints, pictures, quantizers
+from support.accuracy import BOUND, Judge, random_prompts
+from support.families import FAMILIES, write_family
+
+FP8_BOUND = 12  # for inputs or a cache rounded to FP8, which keeps 4 bits where BF16 keeps 8
+NO_PICTURES = {"logit_bias": {4: -100, 330: -100}}  # transformers would take these tokens for a picture's
+HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "hidden_size": 256}
+HEADS |= {"intermediate_size": 384}
+
+
+def probes(prefixes: tuple[str, ...], bench: Bench) -> None:
+    """Every kernel of the slots that begin so; with no prefixes, of all slots but the products."""
+    target = choose_devices(parse_command_line("", bench.flags, needs_model=False)[0], 1, {"bfloat16"}).target
+    examples = {
+        slot: shapes
+        for slot, shapes in standard_examples(target).items()
+        if slot in prefixes or not (prefixes or slot.startswith(("linear", "experts", "attention")))
+    }
+    verdicts = selection.judge(examples, target, exhaustive=True)
+    for item in verdicts:
+        print(item.slot, item.kernel, item.outcome, item.reason)
+    assert verdicts
+    assert all(item.outcome != "failed" for item in verdicts)
+
+
+def _judge(bench: Bench, folder, reference=None, bound=BOUND, **settings) -> None:
+    has_tower = "vision_config" in json.loads((folder / "config.json").read_text())
+    judge = Judge(reference or folder, "AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM")
+    llm = bench.engine(folder, **settings)
+    ratios = judge.check(llm, random_prompts([5, 70, 300, 700], least=6), 60, bound, **NO_PICTURES)
+    print(f"error over that of transformers' BF16: {ratios}")
+
+
+def family(name: str, bench: Bench) -> None:
+    _judge(bench, write_family(bench.scratch / "model", name), language_model_only=True)
+
+
+def dense(bench: Bench, **settings) -> None:
+    _judge(bench, checkpoints.write_random(bench.scratch / "model", "qwen3", **HEADS), **settings)
+
+
+def quantized(write, bench: Bench, sparse: bool = False, **settings) -> None:
+    folder = bench.scratch / "model"
+    plain = checkpoints.write_sparse(folder) if sparse else checkpoints.write_random(folder, "qwen3", **HEADS)
+    _judge(bench, *write(plain, bench.scratch), **settings)
+
+
+def seeing(bench: Bench) -> None:
+    folder, images = pictures.write_seeing(bench.scratch / "model"), [pictures.noise(131, 97), pictures.noise(700, 410)]
+    print(pictures.PictureJudge(folder).check_pictures(bench.engine(folder), [images, images[:1], []]))
+
+
+def attention_variants(bench: Bench) -> None:
+    """64 sequences of 8 key heads decode without splitting keys, and a long cached prefix splits a prompt's."""
+    folder = checkpoints.write_random(bench.scratch / "model", "qwen3", **HEADS)
+    llm, judge, prefix = bench.engine(folder, max_num_seqs=64), Judge(folder), random_prompts([900])[0]
+    print(judge.check(llm, random_prompts(range(3, 67)), 8))
+    runs = []
+    for ending in random_prompts([9, 20, 31]):
+        params = SamplingParams(seed=0, max_tokens=40, ignore_eos=True, logprobs=0)
+        output = llm.generate(prefix + ending, params, use_tqdm=False)[0]
+        tokens, maps = output.outputs[0].token_ids, output.outputs[0].logprobs
+        known = judge.logprobs(output.prompt_token_ids)[0].tolist()  # a prompt's own logprobs would bypass the cache
+        runs.append(
+            (prefix + ending + tokens, known + [at[token].logprob for token, at in zip(tokens, maps, strict=True)])
+        )
+    assert output.num_cached_tokens >= 512
+    print(judge.compare(runs, 40)["generated"])
+
+
+def graphs_against_eager(name: str, bench: Bench) -> None:
+    """Four sequences of one length, so that no padding changes which product is picked."""
+    folder = write_family(bench.scratch / "model", name)
+    params = SamplingParams(temperature=0, max_tokens=100, ignore_eos=True, logprobs=0)
+    replayed, eager = (
+        bench.engine(folder, enforce_eager=flag).generate(random_prompts([3, 17, 40, 90]), params, use_tqdm=False)
+        for flag in (False, True)
+    )
+    pairs = zip(replayed, eager, strict=True)
+    gap = max(abs(a.outputs[0].cumulative_logprob - b.outputs[0].cumulative_logprob) for a, b in pairs)
+    print(f"largest difference in a sequence's logprob: {gap:.2g}")
+    assert gap < 1e-2
+
+
+def server(bench: Bench) -> None:
+    """Clients at once, with each kind of sampling, a grammar and drafts."""
+    from support.accuracy import check_served
+    from support.servers import serving
+
+    folder = checkpoints.write_random(bench.scratch / "model", "qwen3", **HEADS)
+    drafts = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
+    with serving(folder, *bench.flags, "--kv-cache-memory-bytes", "1G", "--speculative-config", drafts) as served:
+        print(served.log, check_served(served, Judge(folder), random_prompts()))
+        chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 60, "ignore_eos": True}
+        options = [{"temperature": 0}, {"top_k": 5}, {"top_p": 0.5, "n": 2}, {"min_p": 0.1, "presence_penalty": 1}]
+        options = [*options * 8, {"structured_outputs": {"choice": ["yes", "no"]}, "ignore_eos": False}]
+        with ThreadPoolExecutor(len(options)) as threads:
+            *free, bound = threads.map(lambda own: served.post("/v1/chat/completions", chat | own).json(), options)
+        assert all(reply["usage"]["completion_tokens"] == 60 * len(reply["choices"]) for reply in free)
+        assert bound["choices"][0]["message"]["content"] in ("yes", "no")
+
+
+def doctor(_: Bench) -> None:
+    from support.servers import run
+
+    result = run("doctor")
+    print(result.stdout, result.stderr)
+    assert result.returncode == 0
+
+
+def _fp8(layout: str):
+    return partial(checkpoints.write_fp8, layout=layout)
+
+
+PROBED = {
+    "linear": ("linear",),
+    "fp8": ("linear_fp8",),
+    "integers": ("linear_int8", "linear_int4"),
+    "experts": ("experts", "experts_fp8", "experts_int8", "experts_int4"),
+    "attention": ("attention", "attention_full", "attention_sinks"),
+    "others": (),
+}
+STAGES = {
+    "start": {"dense": dense} | {name: partial(probes, slots) for name, slots in PROBED.items()},
+    "families": {name.replace(",", "").replace(" ", "-"): partial(family, name) for name in FAMILIES}
+    | {"pictures": seeing},
+    "formats": {
+        "float16": partial(dense, dtype="float16"),
+        "fp8-cache": partial(dense, kv_cache_dtype="fp8", bound=FP8_BOUND),
+        "fp8-w8a16": partial(quantized, _fp8("block"), kernels="triton.w8a16"),
+        "fp8-blocks": partial(quantized, _fp8("block"), bound=FP8_BOUND),
+        "fp8-rows": partial(quantized, _fp8("channel"), bound=FP8_BOUND),
+        "awq": partial(quantized, quantizers.write_awq),
+        "gptq": partial(quantized, partial(quantizers.write_gptq, group_size=128, desc_act=True)),
+        "gptq-int8": partial(quantized, partial(quantizers.write_gptq, bits=8, sym=False)),
+        "awq-experts": partial(quantized, quantizers.write_awq, sparse=True),
+        "fp8-experts": partial(quantized, _fp8("block"), sparse=True, bound=FP8_BOUND),
+    },
+    "steps": {
+        "attention": attention_variants,
+        "graphs": partial(graphs_against_eager, "granite3"),
+        "recurrent-graphs": partial(graphs_against_eager, "qwen3.5 text"),
+    },
+    "serving": {"server": server, "doctor": doctor},
+}
