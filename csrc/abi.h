@@ -20,6 +20,9 @@ FL_EXPORT int64_t fl_scratch_bytes(void* pool);
 // Copies row-major weights into strips. Source row n lands on output first + n / 16 * 16 * spacing + n % 16.
 FL_EXPORT void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t source_stride, int64_t rows,
                        int64_t columns, int64_t first, int64_t spacing);
+// The same for blocks. In a panel, 32 inputs take one row of 64 words for each bit of a code: see ops/blocks.h.
+FL_EXPORT void fl_pack_blocks(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t source_stride, int64_t rows,
+                              int64_t columns, int64_t first, int64_t spacing);
 // The machine's limits, for benchmarks. Both return how much they did: bytes read, and floating-point operations.
 FL_EXPORT double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes);
 FL_EXPORT double fl_spin(void* pool, const void* kernels, int64_t rounds);

@@ -1,5 +1,8 @@
 // What each instruction set's folder provides: one function for each kind of op.
 #pragma once
+#include <initializer_list>
+#include <type_traits>
+
 #include "abi.h"
 #include "pool.h"
 
@@ -9,4 +12,10 @@ struct KernelSet {
   double (*spin)(Pool& pool, int64_t rounds);
 };
 
+template <class Arguments, void (*OP)(Pool&, const Arguments&, const FlBatch&)>
+static void untyped(Pool& pool, const void* arguments, const FlBatch& batch) {
+  OP(pool, *static_cast<const Arguments*>(arguments), batch);
+}
+
 extern const KernelSet AVX512BF16_KERNELS, AVX512_KERNELS, AVX2_KERNELS, NEON_KERNELS, PLAIN_KERNELS;
+extern const KernelSet AVX512VNNI_KERNELS, AVXVNNI_KERNELS, I8MM_KERNELS, DOT_KERNELS;  // only for integer weights

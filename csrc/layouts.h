@@ -2,13 +2,14 @@
 #pragma once
 #include <stdint.h>
 
-constexpr int64_t FL_ABI_VERSION = 247983549;
+constexpr int64_t FL_ABI_VERSION = 1173578216;
 constexpr int FL_STRIP = 16;
 constexpr int FL_PANEL_STRIPS = 4;
 constexpr int FL_SCREENED_ROWS = 4;
 constexpr int FL_MAX_HEAD_DIM = 512;
 constexpr int FL_SPLIT_BYTES_PER_THREAD = 4194304;
-enum FlEncoding { FL_FLOAT, FL_FP8, FL_INT8, FL_INT4 };
+enum FlEncoding { FL_FLOAT, FL_FP8, FL_INT8, FL_INT4, FL_BLOCKS };
+enum FlNumber { FL_GRID_INT8, FL_GRID_LOW_NIBBLE, FL_GRID_HIGH_NIBBLE, FL_GRID_HALF_E8M0, FL_GRID_HALF_E4M3, FL_GRID_FLOAT16, FL_GRID_FLOAT32 };
 enum FlFunction { FL_IDENTITY, FL_SILU, FL_GELU, FL_GELU_TANH, FL_SIGMOID, FL_TANH, FL_SOFTPLUS, FL_CLAMPED_SWIGLU };
 
 // Rows of float32 or bfloat16, `stride` bytes apart; null data for an absent value. A strip may be read past any
@@ -21,12 +22,58 @@ struct FlBuffer {
   int64_t is_selected;
 };
 
-// Whole panels of codes. Scales, and the offsets that zero points add, are [panels][groups][64] or null.
-// `depth` is the inputs rounded up to 8, and `group` of them share a scale.
+// See ir/blocks.py. Absent if it has no bits.
+struct FlField {
+  const int32_t* starts;
+  int64_t bits;
+  int64_t step;
+};
+
+// See ir/blocks.py. A block has `count` starts.
+struct FlPart {
+  FlField low;
+  FlField high;
+  int64_t size;
+  int64_t count;
+  int64_t add;
+  int64_t start;
+};
+
+// [panels][count][64] numbers, or null. `source` is only for packing.
+struct FlGrid {
+  uint8_t* data;
+  int64_t number;
+  int64_t size;
+  int64_t group;
+  int64_t count;
+  FlPart source;
+};
+
+// The product of its grids.
+struct FlFactor {
+  FlGrid inner;
+  FlGrid outer;
+};
+
+// weight = scale * (code - bias) - min, where a code may pass through a table of unsigned bytes first.
+// `run` inputs always share their scale and min. `source` is only for packing.
+struct FlBlocks {
+  int64_t bits;
+  int64_t bias;
+  int64_t run;
+  int64_t adds_mins;
+  const uint8_t* table;
+  FlFactor scales;
+  FlFactor mins;
+  FlPart source;
+};
+
+// Whole panels of codes. `depth` is the inputs rounded up to 8, or for blocks to 32. All integers come as blocks.
+// FP8 has scales, [panels][groups][64], and `group` inputs share one.
 struct FlMatrix {
   uint8_t* codes;
   float* scales;
-  float* offsets;
+  const FlBlocks* blocks;
   int64_t encoding;
   int64_t strips;
   int64_t depth;
@@ -41,16 +88,19 @@ struct FlScreen {
 };
 
 // If gated, its strips alternate between gate and up. The screen is all null unless it is screened.
+// For blocks, `planes` is how many bytes an input is rounded to.
 struct FlProjection {
   FlMatrix matrix;
   const float* bias;
   int64_t gated;
+  int64_t planes;
   FlScreen screen;
 };
 
-// One an expert.
+// One an expert. Where gate and up are stored differently, `each` has the gates and `ups` is not null.
 struct FlProjections {
   const FlProjection* each;
+  const FlProjection* ups;
   int64_t count;
 };
 

@@ -70,23 +70,11 @@ bool holds_fp8_nan(const uint8_t* codes, int64_t count) {
   return largest == 0x7f;
 }
 
-// From eight unsigned codes in order, to signed ones with the even inputs' first.
-void deal_nibbles(uint8_t* words, int64_t count) {
-  for (int64_t at = 0; at < count; ++at) {
-    uint32_t word, swap;
-    std::memcpy(&word, words + 4 * at, 4);
-    swap = (word ^ word >> 4) & 0x00f000f0, word ^= swap ^ swap << 4;
-    swap = (word ^ word >> 8) & 0x0000ff00, word ^= swap ^ (swap << 8) ^ 0x88888888;
-    std::memcpy(words + 4 * at, &word, 4);
-  }
-}
-
 }  // namespace
 
 void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t source_stride, int64_t rows,
              int64_t columns, int64_t first, int64_t spacing) {
-  const int64_t bits = matrix->encoding == FL_FLOAT ? 16 : matrix->encoding == FL_INT4 ? 4 : 8;
-  const int64_t row_bytes = bits == 4 ? (columns + 7) / 8 * 4 : columns * bits / 8;
+  const int64_t bits = matrix->encoding == FL_FLOAT ? 16 : 8, row_bytes = columns * bits / 8;
   const int64_t groups = (matrix->depth + matrix->group - 1) / matrix->group;
   parallel_for(*static_cast<Pool*>(pool), (rows + FL_STRIP - 1) / FL_STRIP, [&](int64_t task, int) {
     const int64_t count = std::min<int64_t>(FL_STRIP, rows - task * FL_STRIP);
@@ -106,8 +94,5 @@ void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t 
       pack_rows<BytePairs>(targets, whole_strip, from, source_stride, count, row_bytes);
     else
       pack_rows<WordPairs>(targets, whole_strip, from, source_stride, count, row_bytes);
-    if (bits == 4)
-      for (int64_t at = 0; at < row_bytes; at += 4)
-        for (int64_t row = 0; row < (whole_strip ? 1 : count); ++row) deal_nibbles(targets[row] + place(at), whole_strip ? FL_STRIP : 1);
   });
 }

@@ -4,6 +4,12 @@
 #include <exception>
 #include <new>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "kernel_set.h"
 
 int64_t fl_abi_version() { return FL_ABI_VERSION; }
@@ -15,11 +21,25 @@ const void* fl_kernels(const char* instruction_set) {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
-  const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  unsigned later[4] = {};
+  __get_cpuid_count(7, 1, &later[0], &later[1], &later[2], &later[3]);
+  const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
   if (asked("avx512bf16") && bf16) return &AVX512BF16_KERNELS;
+  if (asked("avx512vnni") && vnni) return &AVX512VNNI_KERNELS;
   if (asked("avx512") && avx512) return &AVX512_KERNELS;
+#ifdef HAS_AVXVNNI
+  if (asked("avxvnni") && avx2 && later[0] >> 4 & 1) return &AVXVNNI_KERNELS;
+#endif
   if (asked("avx2") && avx2) return &AVX2_KERNELS;
 #elif defined(__aarch64__)
+#ifdef __linux__
+  const bool dot = getauxval(AT_HWCAP) >> 20 & 1;
+  if (asked("dot") && dot) return &DOT_KERNELS;
+#ifdef HAS_I8MM
+  if (asked("i8mm") && dot && getauxval(AT_HWCAP2) >> 13 & 1) return &I8MM_KERNELS;
+#endif
+#endif
   if (asked("neon")) return &NEON_KERNELS;
 #endif
   return asked("plain") ? &PLAIN_KERNELS : nullptr;

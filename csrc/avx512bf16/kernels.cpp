@@ -1,4 +1,4 @@
-// AVX-512 with BF16 dot products and byte permutes: Zen 4, Sapphire Rapids and later.
+// AVX-512 with BF16 dot products, VNNI and byte permutes: Zen 4, Sapphire Rapids and later.
 #include <immintrin.h>
 
 #include "../kernel_set.h"
@@ -52,20 +52,6 @@ struct Fp8 {
     const __m512i high = (__m512i)((Words)look_up(FP8_TABLE.high, codes) | ((Words)codes & 0x80808080));
     steps[0] = (Words)_mm512_unpacklo_epi8(low, high);
     steps[1] = (Words)_mm512_unpackhi_epi8(low, high);
-  }
-};
-
-// A word holds eight signed codes: the even inputs' in its lower half, and the odd ones' in its upper.
-struct Int4 {
-  static constexpr int DEPTH = 8, BITS = 4;
-  static constexpr float GAIN = 1;
-
-  static INLINE Operand operand(const uint8_t* codes, int step) {
-    // 0 to 7 and -8 to -1 as BF16; twice, because the look-up reads a fifth bit.
-    alignas(64) static constexpr uint16_t VALUES[32] = {
-        0, 0x3f80, 0x4000, 0x4040, 0x4080, 0x40a0, 0x40c0, 0x40e0, 0xc100, 0xc0e0, 0xc0c0, 0xc0a0, 0xc080, 0xc040, 0xc000, 0xbf80,
-        0, 0x3f80, 0x4000, 0x4040, 0x4080, 0x40a0, 0x40c0, 0x40e0, 0xc100, 0xc0e0, 0xc0c0, 0xc0a0, 0xc080, 0xc040, 0xc000, 0xbf80};
-    return (Words)_mm512_permutexvar_epi16((__m512i)(load<Words>(codes) >> 4 * step), load<__m512i>(VALUES));
   }
 };
 

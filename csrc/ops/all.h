@@ -2,13 +2,19 @@
 #pragma once
 // clang-format off
 #include "math.h"
-#include "integers.h"
 #include "tile.h"
 #include "rowwise.h"
+#include "blocks.h"
+#include "quantize.h"
+#include "outputs.h"
+#include "integer_linear.h"
+#include "float_linear.h"
+#include "products.h"
+#include "experts.h"
+#include "route.h"
+#include "rows.h"
 #include "elementwise.h"
 #include "norm.h"
-#include "linear.h"
-#include "experts.h"
 #include "cache.h"
 #include "rope.h"
 #include "attention.h"
@@ -21,11 +27,6 @@ constexpr auto run_linear = whole_product;
 #endif
 #include "limits.h"
 // clang-format on
-
-template <class Arguments, void (*OP)(Pool&, const Arguments&, const FlBatch&)>
-void untyped(Pool& pool, const void* arguments, const FlBatch& batch) {
-  OP(pool, *static_cast<const Arguments*>(arguments), batch);
-}
 
 #define ENTRY(Arguments, kernel) untyped<Arguments, kernel>,
 constexpr KernelSet KERNELS = {{FL_EACH_OP(ENTRY)}, stream, spin};

@@ -50,15 +50,3 @@ struct Fp8 {
     steps[1] = fp16_to_floats((Halves)((SignedHalves)both >> 1) & 0xbf80);
   }
 };
-
-// A word holds eight signed codes: the even inputs' in its lower half, and the odd ones' in its upper.
-struct Int4 {
-  static constexpr int DEPTH = 8, BITS = 4;
-  static constexpr float GAIN = 0x1p-28f;
-
-  static INLINE Operand operand(const uint8_t* codes, int step) {
-    const int place = step / 2 + step % 2 * 4;
-    const Words raised = load<Words>(codes) << (28 - 4 * place);
-    return __builtin_convertvector((Ints)(place == 0 ? raised : raised & 0xf0000000), Floats);
-  }
-};

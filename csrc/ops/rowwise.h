@@ -1,4 +1,4 @@
-// What the ops that treat each row alone share, and those that only move numbers.
+// What the ops that treat each row alone share.
 #pragma once
 
 template <class Body>
@@ -30,37 +30,3 @@ class Row {
   const int64_t width_;
   const bool is_float_;
 };
-
-// The table is packed like any matrix, so a tied output layer shares its memory.
-void run_embed(Pool& pool, const FlEmbed& op, const FlBatch& batch) {
-  for_each_row(pool, batch.token_count, [&](int64_t row) {
-    const int64_t token = batch.tokens[row] - op.first_token;
-    float* out = row_of<float>(op.out, row);
-    if (token < 0 || token >= op.tokens) {
-      __builtin_memset(out, 0, op.out.width * sizeof(float));
-      return;
-    }
-    const Bf16* pairs =
-        reinterpret_cast<const Bf16*>(op.table.codes) + token / PANEL * op.table.depth * PANEL + token % PANEL * 2;
-    for (int64_t at = 0; at < op.table.depth; at += 2) {
-      out[at] = widen(pairs[at * PANEL]);
-      out[at + 1] = widen(pairs[at * PANEL + 1]);
-    }
-  });
-}
-
-void run_select(Pool& pool, const FlSelect& op, const FlBatch& batch) {
-  const int64_t bytes = op.x.width * (op.x.is_float ? sizeof(float) : sizeof(Bf16));
-  for_each_row(pool, batch.selected_count, [&](int64_t row) {
-    for (int64_t part = 0; part < op.out.width / op.x.width; ++part)
-      __builtin_memcpy(row_of<uint8_t>(op.out, row) + part * bytes, row_of<uint8_t>(op.x, batch.selected[row] + part), bytes);
-    Row(op.out, row).pad();
-  });
-}
-
-void run_reorder(Pool& pool, const FlReorder& op, const FlBatch& batch) {
-  for_each_row(pool, rows_of(op.x, batch), [&](int64_t row) {
-    for (int64_t at = 0; at < op.x.width; ++at) row_of<Bf16>(op.out, row)[at] = row_of<Bf16>(op.x, row)[static_cast<int64_t>(op.order[at])];
-    Row(op.out, row).pad();
-  });
-}

@@ -139,8 +139,8 @@ void screened_product(Pool& pool, const FlLinear& op, const FlBatch& batch, int6
         passed[count++] = static_cast<int32_t>(panel);
         break;
       }
-  const Product<Bf16Weights> product(op, rows, 1);  // for one thread, so that its tasks are whole panels
-  run_tasks(pool, count, product.scratch_bytes(), [&](int64_t at, LinearScratch& scratch) { product.run(passed[at], scratch); });
+  const FloatProduct<Bf16Weights> product(op, rows, 1);  // for one thread, so that its tasks are whole panels
+  run_tasks<FloatProduct<Bf16Weights>>(pool, count, product.scratch_bytes(), [&](int64_t at, LinearScratch& scratch) { product.run(passed[at], scratch); });
 }
 
 void run_linear(Pool& pool, const FlLinear& op, const FlBatch& batch) {

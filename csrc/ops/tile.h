@@ -5,6 +5,7 @@
 constexpr int PANEL_STRIPS = FL_PANEL_STRIPS;
 constexpr int PANEL = PANEL_STRIPS * FL_STRIP;
 constexpr int LINE = FL_LINE;
+constexpr int PITCH = PANEL_STRIPS * LINE;
 constexpr int TILE_ROWS = ACCUMULATORS / PARTS < 6 ? ACCUMULATORS / PARTS : 6;
 
 constexpr int strips_at_once(int rows) {

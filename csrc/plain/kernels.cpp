@@ -1,6 +1,10 @@
 // No intrinsics: this runs on any CPU that GCC or Clang compiles for.
 #include "../kernel_set.h"
 
+// Some Arm compilers turn these on for every file.
+#undef __ARM_FEATURE_DOTPROD
+#undef __ARM_FEATURE_MATMUL_INT8
+
 namespace {
 constexpr int LANES = 4;
 constexpr int ACCUMULATORS = 8;
@@ -22,6 +26,7 @@ INLINE Floats fp16_to_floats(Halves values) {
   return (Floats)((Words)(magnitude < 0x400 ? subnormal : normal) | ((Words)bits & 0x8000) << 16);
 }
 
+#include "../ops/portable_bytes.h"
 #include "../ops/float_products.h"
 #include "../ops/all.h"
 }  // namespace

@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 
 from firstlight.backends.backend import Target
+from firstlight.backends.chains import INTEGER_SLOTS
 from firstlight.backends.cpu import abi
 from firstlight.ir import ops
-from firstlight.ir.weights import Encoding
 from firstlight.probing.cases import probe_case, standard_examples
 from support import emulation
-from support.kernels import NATIVE, agree, example
+from support.kernels import PRODUCTS, agree, example
+from support.strategies import SCHEMES
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -35,7 +36,7 @@ def needs(*programs):
 
 
 def test_odd_shapes_are_clean_under_sanitizers(tmp_path):
-    absent = ";".join(name for name in abi.INSTRUCTION_SETS if f"cpu.{name}" not in NATIVE)
+    absent = ";".join(name for name in abi.INSTRUCTION_SETS if f"cpu.{name}" not in PRODUCTS)
     library = build(tmp_path, "-DFIRSTLIGHT_SANITIZE=ON", f"-DFIRSTLIGHT_UNCHECKED={absent}")
     runtimes = [subprocess.getoutput(f"c++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
     variables = {"FIRSTLIGHT_LIBRARY": str(library), "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
@@ -48,20 +49,20 @@ def test_odd_shapes_are_clean_under_sanitizers(tmp_path):
 
 def emulated_cases():
     yield from (probe_case(item) for own in standard_examples(Target()).values() for item in own)
-    for encoding in Encoding:
-        yield example(
-            ops.Linear, [1, 3, 7, 50], inputs=1100, outputs=[37], encoding=encoding.value, group=24, bias=True
-        )
+    for encoding in ("float", "fp8", "int8", "int4", *(scheme.to_json() for scheme in SCHEMES)):
+        yield example(ops.Linear, [1, 3, 7, 50], inputs=1100, outputs=[37], encoding=encoding, group=24, bias=True)
     yield example(ops.Rope, [[515, 1], [1, 2]], key_heads=1, group=3, dim=24, window=260)
 
 
 @needs(CROSS_COMPILER, "qemu-aarch64")
-def test_neon_under_qemu(tmp_path, monkeypatch):
+def test_arm_under_qemu(tmp_path, monkeypatch):
     system = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", f"-DCMAKE_CXX_COMPILER={CROSS_COMPILER}"]
-    emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+    emulator = ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"]
     with emulation.library_under(emulator, CROSS_COMPILER, build(tmp_path, *system), tmp_path, monkeypatch):
         for case in emulated_cases():
-            agree(case, "cpu.neon")
+            is_integer = case.program.slots[0] in INTEGER_SLOTS
+            for kernel in ("cpu.neon", "cpu.dot", "cpu.i8mm")[: 3 if is_integer else 1]:
+                agree(case, kernel)
 
 
 @needs("qemu-x86_64")

@@ -16,12 +16,12 @@ from firstlight.ir.values import Value
 from firstlight.ir.weights import Codes, Matrix, Projection, Projections
 from firstlight.probing.cases import case_of, probe_case, standard_examples
 from firstlight.probing.compare import WrongResultError, check
-from support.kernels import ALL, NATIVE, agree, example, linear_of, load, tiers
+from support.kernels import ALL, NATIVE, PRODUCTS, agree, example, linear_of, load, tiers
 from support.strategies import encodings, endings, seeds
 
 threads = st.sampled_from([1, 2, 5])
 sequence_steps = st.lists(st.tuples(st.integers(1, 20), st.sampled_from([0, 1, 2, 33, 150])), min_size=1, max_size=4)
-every_kernel, native_kernels = (pytest.mark.parametrize("kernel", tiers(names)) for names in (ALL, NATIVE))
+every_kernel, product_kernels = (pytest.mark.parametrize("kernel", tiers(names)) for names in (ALL, PRODUCTS))
 
 
 @pytest.mark.parametrize("kernel", ALL)
@@ -32,8 +32,8 @@ def test_every_op_in_its_usual_shapes(kernel):
         agree(probe_case(item), kernel)
 
 
-@every_kernel
-@settings(max_examples=120)
+@product_kernels
+@settings(max_examples=160)
 @given(
     random=seeds,
     threads=threads,
@@ -48,8 +48,9 @@ def test_every_op_in_its_usual_shapes(kernel):
 )
 def test_linear(kernel, random, threads, outputs, inputs, encoding, group, rows, bias, zeros, ending):
     outputs = outputs[:1] * 2 if ending.get("gated") else outputs
-    shape = {"inputs": inputs, "outputs": outputs, "encoding": encoding, "group": group, "zeros": zeros, "bias": bias}
-    if kernel in NATIVE or outputs[0] > 8:  # PyTorch's extra rounding needs a few outputs to set the scale
+    shape = {"inputs": inputs, "outputs": outputs, "encoding": encoding, "group": group, "bias": bias}
+    shape["zeros"] = zeros and inputs > 3  # a lone weight may equal its zero point, which leaves no scale to judge by
+    if kernel != "torch.plain" or outputs[0] > 8:  # PyTorch's extra rounding needs a few outputs to set the scale
         agree(example(ops.Linear, rows, random, **shape, **ending), kernel, threads)
 
 
@@ -173,20 +174,22 @@ def test_the_comparison_can_fail():
         check(linear_of(Matrix(20, 16, lambda: next(reads)), 2), Target(), {"linear": "cpu.plain"})
 
 
-@every_kernel
-@settings(max_examples=25)
+@product_kernels
+@settings(max_examples=40)
 @given(
     random=seeds,
     threads=threads,
     encoding=encodings,
+    others=st.just({}) | st.dictionaries(st.sampled_from(["up", "down"]), encodings),
     sizes=st.tuples(st.integers(30, 150), st.integers(30, 100), st.sampled_from([3, 7]), st.integers(1, 3)),
     rows=st.sampled_from([1, 5, 70]),
     activation=st.sampled_from(["silu", "gelu_tanh", "clamped_swiglu"]),
     flag=st.booleans(),
 )
-def test_experts(kernel, random, threads, encoding, sizes, rows, activation, flag):
+def test_experts(kernel, random, threads, encoding, others, sizes, rows, activation, flag):
     shape = dict(zip(("width", "inner", "experts", "chosen"), sizes, strict=True))
     shape |= {"encoding": encoding, "group": 32, "zeros": True, "activation": activation}
+    shape |= {name: {"encoding": own} for name, own in others.items()}
     agree(example(ops.Experts, [rows], random, **shape, bias=flag, residual=rows > 1), kernel, threads)
 
 
@@ -216,7 +219,9 @@ def test_an_expert_that_no_row_chose_is_never_read(kernel):
     [
         *((ops.Linear, [1, 48, 49, 400], {"inputs": inputs, "encoding": "int4"}) for inputs in (8, 266, 1030, 9000)),
         (ops.Linear, [1] * 9 + [4], {"inputs": 4000, "screened": True}),
+        *((ops.Linear, [1, 48, 49, 400], {"inputs": inputs, "encoding": "fp8"}) for inputs in (8, 266, 1030, 9000)),
         (ops.Experts, [300], {"width": 2000, "inner": 700, "chosen": 3}),
+        (ops.Experts, [300], {"width": 2000, "inner": 700, "chosen": 3, "up": {"encoding": "int8"}}),
         (ops.Rope, [[1] * 200], {"dim": 8}),
         (ops.Attention, [3000, 1, 6], {"key_heads": 1, "group": 8, "dim": 512}),
         (ops.Sample, [3], {"vocabulary": 50000}),

@@ -14,6 +14,7 @@ from firstlight.models import model
 from firstlight.models.layers.sharding import Shard
 from support import checkpoints
 from support.accuracy import TEXTS, Judge, random_prompts
+from support.accuracy import check_family as check
 from support.families import FAMILIES, FULL, SLIDING, write_family
 from support.kernels import ALL, NATIVE, tiers
 from support.pictures import PictureJudge, asking, data_url, encoded, noise
@@ -21,18 +22,6 @@ from support.quantizers import write_awq, write_gptq
 from support.same_bits import fingerprint
 
 PROMPTS = random_prompts([5, 70, 300], least=6)
-NO_PICTURES = {"logit_bias": {4: -100, 330: -100}}  # transformers would take these tokens for a picture's
-
-
-def judge_of(folder):
-    has_tower = "vision_config" in json.loads((folder / "config.json").read_text())
-    return Judge(folder, "AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM")
-
-
-def check(folder, reference=None, **settings):
-    llm = LLM(folder, max_num_batched_tokens=100, **settings)
-    print(ratios := judge_of(reference or folder).check(llm, PROMPTS, **NO_PICTURES))
-    return max(ratios.values())
 
 
 def answer(folder, **settings):

@@ -10,19 +10,36 @@ from firstlight import LLM, StartError
 from firstlight.backends.backend import Target
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import read_json
+from firstlight.checkpoint.formats.gptq import Gptq
 from firstlight.ir.floats import BFLOAT16, quantize_rows
 from firstlight.ir.ops import Linear
 from firstlight.ir.weights import Encoding
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model, Source
 from support import checkpoints
-from support.accuracy import Judge, random_prompts
+from support.accuracy import Judge, check_family, random_prompts
 from support.kernels import ALL
-from support.quantizers import write_awq, write_compressed, write_gptq, write_modelopt
+from support.quantizers import (
+    write_awq,
+    write_compressed,
+    write_gptq,
+    write_mixed_bits,
+    write_modelopt,
+    write_mxfp4,
+    write_nvfp4,
+)
 
 FP8 = partial(write_compressed, layout="float-quantized", num_bits=8, type="float")
 INT8 = partial(write_compressed, layout="int-quantized", num_bits=8, type="int")
 PACKED = partial(write_compressed, layout="pack-quantized", type="int", strategy="group", group_size=64)
+FP4 = partial(write_compressed, num_bits=4, type="float")
+NVFP4 = {
+    "strategy": "tensor_group",
+    "group_size": 16,
+    "scale_dtype": torch.float8_e4m3fn,
+    "zp_dtype": torch.float8_e4m3fn,
+}
+MXFP4 = {"strategy": "group", "group_size": 32, "scale_dtype": torch.uint8, "zp_dtype": torch.uint8}
 FORMATS = {
     "compressed fp8 tensor": (Encoding.FP8, partial(FP8, strategy="tensor")),
     "compressed fp8 channel": (Encoding.FP8, partial(FP8, strategy="channel")),
@@ -38,8 +55,18 @@ FORMATS = {
     "awq": (Encoding.INT4, write_awq),
     "gptq": (Encoding.INT4, write_gptq),
     "gptq asymmetric, one group": (Encoding.INT4, partial(write_gptq, sym=False, group_size=-1)),
-    "gptq v2, desc_act": (Encoding.INT4, partial(write_gptq, sym=False, desc_act=True, checkpoint_format="gptq_v2")),
+    "gptq v2, desc_act": (Encoding.INT4, partial(write_gptq, sym=False, desc_act=True, rule="whole")),
     "gptq int8, desc_act": (Encoding.INT8, partial(write_gptq, bits=8, sym=False, desc_act=True)),
+    "gptq asymmetric, each field wrapped": (Encoding.INT4, partial(write_gptq, sym=False, rule="wraps")),
+    "gptq int2": (Encoding.BLOCKS, partial(write_gptq, bits=2)),
+    "gptq int3, desc_act": (Encoding.BLOCKS, partial(write_gptq, bits=3, sym=False, desc_act=True)),
+    "gptq mixed": (None, partial(write_mixed_bits, method="gptq")),
+    "autoround": (None, partial(write_mixed_bits, method="auto_round:auto_gptq")),
+    "autoround, its own packing": (None, partial(write_mixed_bits, method="auto_round")),
+    "modelopt nvfp4": (Encoding.BLOCKS, write_nvfp4),
+    "modelopt mixed": (None, partial(write_nvfp4, mixed=True)),
+    "compressed nvfp4": (Encoding.BLOCKS, partial(FP4, layout="nvfp4-pack-quantized", **NVFP4)),
+    "compressed mxfp4": (Encoding.BLOCKS, partial(FP4, layout="mxfp4-pack-quantized", **MXFP4)),
 }
 
 
@@ -61,9 +88,30 @@ def test_a_format_stays_quantized_and_gives_its_exact_weights(plain, tmp_path, n
     encoding, write = FORMATS[name]
     folder, exact = write(plain, tmp_path)
     for ours, expected in zip(projections(folder), projections(exact), strict=True):
-        assert ours.encoding is encoding
-        np.testing.assert_allclose(ours.as_float().dequantize(), expected.dequantize(), rtol=1e-6)
+        assert encoding in (ours.encoding, None)
+        np.testing.assert_allclose(ours.as_float().dequantize(), expected.dequantize(), rtol=1e-6, atol=1e-7)
+    planned = projections(folder, has_weights=False)
+    assert [item.size(2) for item in planned] == [item.size(2) for item in projections(folder)]
     print(Judge(exact).check(LLM(folder, kernels=kernel), random_prompts([5, 70]), new_tokens=25))
+
+
+@pytest.mark.parametrize("settings", [{}, {"kernels": "torch"}, {"tensor_parallel_size": 2}], ids=str)
+def test_gpt_oss_in_mxfp4(family, tmp_path, settings):
+    check_family(*write_mxfp4(family("gpt-oss"), tmp_path), **settings)
+
+
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("torch", marks=pytest.mark.slow)])
+def test_nvfp4_experts_on_two_ranks(family, tmp_path, kernels):
+    check_family(*write_nvfp4(family("qwen3.5 moe"), tmp_path), tensor_parallel_size=2, kernels=kernels)
+
+
+@pytest.mark.parametrize(
+    ("writer", "word", "expected"),
+    [("7.3.4", 0xA987653F, [0, 5, 6, 7]), ("7.3.4", 0xA987654F, [0, 6, 6, 7]), ("7.8.0", 0xA987654F, [0, 5, 6, 7])],
+)
+def test_a_gptq_zero_point_of_zero(writer, word, expected):
+    gptq = Gptq({"bits": 4, "meta": {"quantizer": [f"gptqmodel:{writer}"]}})
+    assert gptq._zero_points(np.array([[word]], np.uint32).view(np.int32), 4)[0, :4].tolist() == expected
 
 
 def test_shards_that_start_inside_a_group(plain, tmp_path):
@@ -106,11 +154,12 @@ def compressed(layout, **weights):
     ("settings", "name"),
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
-        ({"quant_method": "gptq", "bits": 3}, "3-bit"),
+        ({"quant_method": "gptq", "bits": 5}, "5-bit"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
-        (compressed("nvfp4-pack-quantized", num_bits=4, type="float"), "nvfp4"),
+        (compressed("nvfp4-pack-quantized", num_bits=4, type="float", group_size=8), "nvfp4"),
+        ({"quant_method": "auto-round", "data_type": "mx_fp"}, "mx_fp"),
         (compressed("pack-quantized", num_bits=2), "int2"),
     ],
 )

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
+from support.gguf_files import write_gguf
 from support.servers import mock_site, run, serving
 
 COMMIT = "1" * 40
@@ -41,7 +42,7 @@ def mirror(files):
                 {},
                 json.dumps({"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode(),
             )
-        body = files[path.rsplit("/", 1)[1]]
+        body = files[unquote(path).split("/", 5)[5]]
         return 200, {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}, body
 
     return mock_site(answer)
@@ -68,6 +69,21 @@ def test_a_mirror_and_then_the_cache(files, tmp_path):
         serving("owner/tiny", env=variables | {"HF_ENDPOINT": url}) as server,
     ):
         assert server.log.count("the cached copy") == 1
+
+
+def test_a_gguf_tag_downloads_only_its_files(tiny, tmp_path):
+    parts = write_gguf(tiny, tmp_path, "qwen3", split_max_tensors=20)[0].parent.iterdir()
+    files = {f"Q4_K_M/{part.name.replace('model', 'tiny-Q4_K_M')}": part.read_bytes() for part in parts}
+    with mirror(files | {"tiny-Q8_0.gguf": b"unused", "config.json": b"{}"}) as (url, asked):
+        variables = environment(tmp_path, HF_ENDPOINT=url)
+        assert "2 GGUF models: Q8_0 (6 bytes), Q4_K_M" in run("plan", "owner/tiny", env=variables).stderr
+        assert "GGUF" in run("plan", "owner/tiny:Q4_K_M", env=variables).stdout
+        assert not list((tmp_path / "hf").rglob("*.gguf"))
+        for offline in "01":
+            flags = "--served-model-name", "owner/tiny"
+            with serving("owner/tiny:q4_k_m", *flags, env=variables | {"HF_HUB_OFFLINE": offline}) as server:
+                assert answers(server)
+        assert not any("Q8_0" in path for path in asked)
 
 
 @pytest.mark.parametrize(

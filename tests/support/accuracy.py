@@ -1,8 +1,10 @@
 """The accuracy bound: against float32 transformers, at most 1.5 times the error of transformers' own BF16."""
 
+import json
+
 import numpy as np
 
-from firstlight import SamplingParams
+from firstlight import LLM, SamplingParams
 
 BOUND = 1.5
 TEXTS = [
@@ -63,6 +65,16 @@ class Judge:
 
     def extra_inputs(self, index, tokens):
         return {}
+
+
+def check_family(model, reference=None, **settings):
+    """In chunks, and past any window. Returns the worse ratio."""
+    has_tower = "vision_config" in json.loads(((reference or model) / "config.json").read_text())
+    judge = Judge(reference or model, "AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM")
+    llm = LLM(model, max_num_batched_tokens=100, **settings)
+    no_pictures = {4: -100, 330: -100}  # transformers would take these tokens for a picture's
+    print(ratios := judge.check(llm, random_prompts([5, 70, 300], least=6), logit_bias=no_pictures))
+    return max(ratios.values())
 
 
 def check_served(server, judge, prompts, new_tokens=40):

@@ -55,13 +55,15 @@ def randomize(model):
     return model
 
 
-def write_random(folder, family, dtype="bfloat16", shard_size="1GB", **config):
+def write_random(folder, family, dtype="bfloat16", shard_size="1GB", original_format=True, **config):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     model = randomize(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | config)))
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(getattr(torch, dtype)).save_pretrained(
+        folder, max_shard_size=shard_size, save_original_format=original_format
+    )
     write_tokenizer(folder)
     return folder
 

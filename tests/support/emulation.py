@@ -5,6 +5,7 @@ file, and each call copies its other arguments into it.
 """
 
 import ctypes
+import functools
 import math
 import mmap
 import subprocess
@@ -15,7 +16,7 @@ import numpy as np
 from firstlight.backends.cpu import abi, layouts, tape
 from firstlight.backends.cpu.memory import Arena
 
-ADDRESS, SIZE = 0x2000_0000_00, 1 << 28
+ADDRESS, SIZE = 0x2000_0000_00, 1 << 30
 GUEST = r"""
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -71,9 +72,14 @@ class Guest:
     def fl_pool_destroy(self, pool):
         """The guest's end takes its pools along."""
 
-    def fl_pack(self, pool, matrix, source, stride, rows, *rest):
+    def _pack(self, name, pool, matrix, source, stride, rows, *rest):
         matrix = self.share(matrix, ctypes.sizeof(layouts.FlMatrix))
-        self.call("fl_pack", pool, matrix, self.share(source, stride * rows), stride, rows, *rest)
+        self.call(name, pool, matrix, self.share(source, stride * rows), stride, rows, *rest)
+
+    fl_pack, fl_pack_blocks = (
+        functools.partialmethod(_pack, "fl_pack"),
+        functools.partialmethod(_pack, "fl_pack_blocks"),
+    )
 
     def fl_play(self, pool, ops, count, batch, _):
         largest = max(map(ctypes.sizeof, layouts.ARGUMENTS.values()))

@@ -3,6 +3,7 @@ import pytest
 
 from firstlight.backends import dispatch
 from firstlight.backends.backend import Target
+from firstlight.backends.chains import PARTIAL_SETS, chain
 from firstlight.backends.cpu import abi
 from firstlight.ir.ops import Linear
 from firstlight.ir.values import Value
@@ -10,13 +11,15 @@ from firstlight.ir.weights import Projection
 from firstlight.probing.cases import case_of
 from firstlight.probing.compare import check
 
-NATIVE = [f"cpu.{name}" for name in abi.INSTRUCTION_SETS if abi.kernel_set(name)]
+_HERE = [f"cpu.{name}" for name in abi.INSTRUCTION_SETS if abi.kernel_set(name)]
+NATIVE = [name for name in _HERE if name not in PARTIAL_SETS]
 ALL = [*NATIVE, "torch.plain"]
+PRODUCTS = [*_HERE, "torch.plain"]  # with the sets that have nothing else
 
 
 def tiers(kernels):
     """As parameters. The quick tier takes this CPU's best set and PyTorch; the others are the same templates."""
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name in NATIVE[1:])) for name in kernels]
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in _HERE and name != NATIVE[0])) for name in kernels]
 
 
 def example(kind, steps, random=None, **shape):
@@ -30,15 +33,14 @@ def linear_of(matrix, rows):
     return case_of([op], [[rows]], np.random.default_rng(0))
 
 
-def _target(kernel, threads):
-    return Target(kernel.split(".")[0], threads=threads)
+def _choice(case, kernel, threads, settings):
+    target = Target(kernel.split(".")[0], threads=threads, only=kernel, **settings)
+    return target, {slot: chain(slot, target)[0] for slot in case.program.slots}
 
 
-def load(case, kernel, threads=2):
-    return dispatch.load(
-        case.program, _target(kernel, threads), dict.fromkeys(case.program.slots, kernel), case.capacity
-    )
+def load(case, kernel, threads=2, **settings):
+    return dispatch.load(case.program, *_choice(case, kernel, threads, settings), case.capacity)
 
 
-def agree(case, kernel, threads=2):
-    check(case, _target(kernel, threads), dict.fromkeys(case.program.slots, kernel))
+def agree(case, kernel, threads=2, **settings):
+    check(case, *_choice(case, kernel, threads, settings))

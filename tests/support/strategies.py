@@ -3,10 +3,13 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from firstlight.ir.weights import Encoding
+from firstlight.checkpoint.gguf.types import TYPES
+from firstlight.ir.blocks import integer_scheme, nvfp4
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
-encodings = st.sampled_from([encoding.value for encoding in Encoding])
+SCHEMES = [*dict.fromkeys(kind.blocks.scheme for kind in TYPES.values() if kind.blocks), nvfp4(4096)]
+SCHEMES += [integer_scheme(2, 64, True), integer_scheme(3, 24, False)]
+encodings = st.sampled_from(["float", "fp8", "int8", "int4"]) | st.sampled_from([item.to_json() for item in SCHEMES])
 endings = st.sampled_from(
     [
         {},

@@ -6,10 +6,17 @@ from firstlight.backends.backend import Target
 from firstlight.backends.cpu import abi
 from firstlight.ir import ops
 from firstlight.ir.activations import Function
-from firstlight.ir.weights import Encoding
 
 SILU = "silu"  # a slot of the PyTorch back ends alone, where a vendor's product cannot apply the gate itself
 NATIVE = tuple(f"cpu.{name}" for name in abi.INSTRUCTION_SETS)
+INTEGER_SLOTS = [f"{op}_{encoding}" for op in ("linear", "experts") for encoding in ("int4", "int8", "blocks")]
+# Sets that have only products with integers. Beside each is the one that does the rest under --kernels.
+PARTIAL_SETS = {
+    "cpu.avx512vnni": "cpu.avx512",
+    "cpu.avxvnni": "cpu.avx2",
+    "cpu.i8mm": "cpu.neon",
+    "cpu.dot": "cpu.neon",
+}
 LAST_RESORT = "torch.plain"
 ON_GPU = {
     "norm": ("triton.norm",),
@@ -18,7 +25,7 @@ ON_GPU = {
     "linear_fp8": ("torch.scaled_mm", "triton.w8a8", "triton.w8a16"),
     "linear_int8": ("triton.linear",),
     "linear_int4": ("triton.linear",),
-    **{ops.product_slot("experts", encoding): ("triton.experts",) for encoding in Encoding},
+    **dict.fromkeys(("experts", "experts_fp8", "experts_int8", "experts_int4"), ("triton.experts",)),
     "route": ("triton.experts",),
     **dict.fromkeys(("attention_full", "attention_sinks"), ("triton.attention",)),
     **dict.fromkeys(("convolve", "delta_rule"), ("triton.recurrent",)),
@@ -44,7 +51,8 @@ def slots_of(op: ops.Op, target: Target) -> list[str]:
 
 def chain(slot: str, target: Target) -> list[str]:
     if target.backend == "cpu":
-        return [target.only] if target.only else list(NATIVE)
+        wanted = [target.only] if target.only else NATIVE
+        return list(dict.fromkeys(name if slot in INTEGER_SLOTS else PARTIAL_SETS.get(name, name) for name in wanted))
     families = ("torch", "triton") if target.backend == "gpu" else (target.backend,)
     names = [name for name in ON_GPU.get(slot, ()) if name.partition(".")[0] in families]
     if target.only in (*names, LAST_RESORT):

@@ -30,6 +30,7 @@ class Config:
     """Typed access to a config, with errors that name the key. A null counts as absent."""
 
     values: Json
+    origin: str = "config.json"  # what errors call it
 
     def optional(self, key: str, kind: type[Value]) -> Value | None:
         if self.values.get(key) is None:
@@ -60,11 +61,12 @@ class Config:
         return value
 
     def section(self, key: str) -> "Config":
-        return Config(self.optional(key, dict) or {})
+        return Config(self.optional(key, dict) or {}, self.origin)
 
     def invalid(self, key: str, problem: str) -> StartError:
-        message = f"config.json has {key} = {self.values.get(key)!r:.80}: {problem}."
-        return StartError(Cause.CHECKPOINT_CORRUPT, message, "restore the model's config.json, or check --hf-overrides")
+        message = f"{self.origin} has {key} = {self.values.get(key)!r:.80}: {problem}."
+        fix = f"restore the model's {self.origin}, or check --hf-overrides"
+        return StartError(Cause.CHECKPOINT_CORRUPT, message, fix)
 
     def unsupported(self, key: str, known: str) -> StartError:
         """For a setting that changes the mathematics. `known` completes "firstlight runs"."""
@@ -78,7 +80,8 @@ class Config:
             raise self.unsupported(key, f"this family only with {known}" if allowed else "this family only without it")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
-        return Config(self.values | {key: value for key, value in defaults.items() if self.values.get(key) is None})
+        missing = {key: value for key, value in defaults.items() if self.values.get(key) is None}
+        return Config(self.values | missing, self.origin)
 
     @property
     def dtype(self) -> str | None:
@@ -90,7 +93,8 @@ class Config:
         """The language model's settings. What the top level says of tying and rope wins, as overrides go there."""
         outer = {key: self.values.get(key) for key in ("tie_word_embeddings", "rope_scaling", "rope_theta")}
         inner = self.section("text_config").values
-        return Config(inner | {key: value for key, value in outer.items() if value is not None}) if inner else self
+        given = {key: value for key, value in outer.items() if value is not None}
+        return Config(inner | given, self.origin) if inner else self
 
     @property
     def rope(self) -> "Config":
@@ -99,7 +103,7 @@ class Config:
         theta = older.get("rope_theta") or self.values.get("rope_theta") or newer.get("rope_theta")
         chosen = older or newer
         kind = chosen.get("rope_type") or chosen.get("type") or "default"
-        return Config(chosen | {"rope_type": kind, "rope_theta": chosen.get("rope_theta") or theta})
+        return Config(chosen | {"rope_type": kind, "rope_theta": chosen.get("rope_theta") or theta}, self.origin)
 
 
 def with_overrides(values: Json, overrides: Json) -> Json:

@@ -1,9 +1,12 @@
 """Downloads from the Hugging Face hub or a mirror of it, and falls back on the cache when neither answers."""
 
 import errno
+import glob
 import os
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any, TypeVar
 
 from firstlight.console import log
 from firstlight.errors import Cause, StartError
@@ -14,64 +17,133 @@ DUPLICATES = ["*/*", "consolidated*"]  # other frameworks' copies of the same we
 ANSWER_SECONDS = 10
 
 
-def _matches(name: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+Answer = TypeVar("Answer")
+
+
+def wanted(names: list[str], patterns: list[str]) -> list[str]:
+    """A wildcard stays within one folder."""
+    return [
+        name
+        for name in names
+        if any(fnmatchcase(name, own) and name.count("/") == own.count("/") for own in patterns)
+        and not name.startswith("consolidated")
+    ]
+
+
+def names_in(folder: Path) -> list[str]:
+    """Its files, and those one level down."""
+    return sorted(str(path.relative_to(folder)) for depth in ("*", "*/*") for path in folder.glob(depth))
+
+
+def ignored(patterns: list[str]) -> list[str]:
+    """For the clients, whose wildcards cross folders."""
+    return DUPLICATES if any(own.startswith("*") for own in patterns) else []
 
 
 class Hub:
-    def __init__(self, cache: str | None, token: str | None) -> None:
-        self._cache, self._token = cache, token
-        self._unreachable: str | None = None  # why, so that the wait is not repeated
+    """One repository at one revision."""
 
-    def fetch(self, repository: str, revision: str | None, patterns: list[str]) -> Path:
-        """The folder that holds the repository's files that match `patterns`."""
+    def __init__(self, repository: str, revision: str | None, cache: str | None, token: str | None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        from huggingface_hub import constants
+        self._repository, self._revision, self._cache, self._token = repository, revision, cache, token
+        self._unreachable: str | None = None  # why, so that the wait is not repeated
+        self._info: Any = None
+
+    def _ask(self, online: Callable[[], Answer], offline: Callable[[], Answer]) -> Answer:
+        from huggingface_hub import HfApi, constants
 
         if constants.HF_HUB_OFFLINE or self._unreachable:
-            return self._cached(repository, revision, patterns)
+            return offline()
         try:
-            return self._current_copy(repository, revision, patterns) or self._snapshot(repository, revision, patterns)
+            if self._info is None:  # unlike a download, this has a time limit
+                api = HfApi(token=self._token)
+                self._info = api.model_info(self._repository, revision=self._revision, timeout=ANSWER_SECONDS)
+            return online()
         except Exception as error:  # the client raises its transport's errors as well as its own
-            self._unreachable = f"{constants.ENDPOINT} {self._explain(repository, revision, error)}"
-        folder = self._cached(repository, revision, patterns)
-        log.warning("%s, so the cached copy of %s is used.", self._unreachable, repository)
-        return folder
+            self._unreachable = f"{constants.ENDPOINT} {self._explain(self._repository, self._revision, error)}"
+        answer = offline()
+        log.warning("%s, so the cached copy of %s is used.", self._unreachable, self._repository)
+        return answer
 
-    def _current_copy(self, repository: str, revision: str | None, patterns: list[str]) -> Path | None:
-        """The cached folder, if the hub has nothing that it lacks. Unlike a download, asking has a time limit."""
-        from huggingface_hub import HfApi, try_to_load_from_cache
+    def names(self) -> list[str]:
+        return self._ask(self._listed, lambda: names_in(self._cached([])))
 
-        listed = HfApi(token=self._token).model_info(repository, revision=revision, timeout=ANSWER_SECONDS)
-        names = [item.rfilename for item in listed.siblings or []]
-        wanted = [name for name in names if _matches(name, patterns) and not _matches(name, DUPLICATES)]
-        found = [
-            try_to_load_from_cache(repository, name, cache_dir=self._cache, revision=listed.sha) for name in wanted
-        ]
-        return Path(str(found[0])).parent if found and all(isinstance(path, str) for path in found) else None
+    def _listed(self) -> list[str]:
+        return [item.rfilename for item in self._info.siblings or []]
 
-    def _snapshot(self, repository: str, revision: str | None, patterns: list[str], offline: bool = False) -> Path:
+    def sizes(self) -> dict[str, int]:
+        from huggingface_hub import HfApi
+
+        def listed() -> dict[str, int]:
+            tree = HfApi(token=self._token).list_repo_tree(self._repository, revision=self._info.sha, recursive=True)
+            return {item.path: getattr(item, "size", 0) for item in tree}
+
+        return self._ask(listed, lambda: {name: (self._cached([]) / name).stat().st_size for name in self.names()})
+
+    def has_cached(self, name: str) -> bool:
+        """Whether `fetch` would need no download for it."""
+        return self._ask(lambda: self._current_copy([name]) is not None, lambda: True)
+
+    def start_of(self, name: str, size: int) -> bytes:
+        """A file's first bytes, or none if the hub does not answer."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        def download() -> bytes:
+            headers = build_hf_headers(token=self._token) | {"Range": f"bytes=0-{size - 1}"}
+            url, content = hf_hub_url(self._repository, name, revision=self._info.sha), bytearray()
+            with get_session().stream("GET", url, headers=headers, timeout=ANSWER_SECONDS) as reply:
+                if reply.is_error:
+                    reply.read()
+                    hf_raise_for_status(reply)
+                for piece in reply.iter_bytes():  # a mirror may ignore the range
+                    content += piece
+                    if len(content) >= size:
+                        break
+            return bytes(content[:size])
+
+        return self._ask(download, bytes)
+
+    def fetch(self, patterns: list[str]) -> Path:
+        """The folder that holds the repository's files that match `patterns`."""
+
+        def download() -> Path:
+            names = wanted(self._listed(), patterns)
+            return self._current_copy(names) or self._snapshot([glob.escape(name) for name in names])
+
+        return self._ask(download, lambda: self._cached(patterns))
+
+    def _current_copy(self, names: list[str]) -> Path | None:
+        """The cached folder, if it has all these files as the hub has them now."""
+        from huggingface_hub import try_to_load_from_cache
+
+        found = [try_to_load_from_cache(self._repository, name, self._cache, self._info.sha) for name in names]
+        is_whole = found and all(isinstance(path, str) for path in found)
+        return Path(str(found[0])).parents[names[0].count("/")] if is_whole else None
+
+    def _snapshot(self, patterns: list[str], offline: bool = False) -> Path:
         from huggingface_hub import snapshot_download
 
         folder = snapshot_download(
-            repository,
-            revision=revision,
+            self._repository,
+            revision=self._revision,
             cache_dir=self._cache,
             token=self._token,
             allow_patterns=patterns,
-            ignore_patterns=DUPLICATES,
+            ignore_patterns=ignored(patterns),
             local_files_only=offline,
         )
         return Path(folder)
 
-    def _cached(self, repository: str, revision: str | None, patterns: list[str]) -> Path:
+    def _cached(self, patterns: list[str]) -> Path:
         try:
-            return self._snapshot(repository, revision, patterns, offline=True)
+            return self._snapshot(patterns, offline=True)
         except (OSError, ValueError) as error:
             reason = self._unreachable or "HF_HUB_OFFLINE is set"
             raise StartError(
                 Cause.HUB_ACCESS,
-                f"{repository} is not a local folder, is not whole in the cache, and cannot be downloaded: {reason}.",
+                f"{self._repository} is not a local folder, is not whole in the cache, and cannot be downloaded: "
+                f"{reason}.",
                 "check the network and any proxy settings" if self._unreachable else "unset HF_HUB_OFFLINE",
                 "or set HF_ENDPOINT to a mirror, or VLLM_USE_MODELSCOPE=true",
                 "or download the model elsewhere and pass its folder",

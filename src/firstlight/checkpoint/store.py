@@ -12,8 +12,8 @@ from firstlight.errors import Cause, StartError
 FLOATS = ("BF16", "F16", "F32")
 # Rope tables are recomputed, and scales for activations and the cache go unused where those stay in 16 bits.
 KNOWN_EXTRAS = re.compile(
-    r"\.(inv_freq|cos_cached|sin_cached|(input|activation|output|q|k|v|kv|prob)_scale|input_scale_ub|weight_shape"
-    r"|(input|output|k|v)_zero_point)$"
+    r"\.(inv_freq|cos_cached|sin_cached|(input|activation|output|q|k|v|kv|prob)_scale|input_scale_ub|input_global_scale"
+    r"|weight_shape|(input|output|k|v)_zero_point)$"
 )
 MISMATCH = "check that config.json and the weights come from the same model, and that every file is there"
 

@@ -123,8 +123,8 @@ def weight_files(folder: Path) -> list[Path]:
 def read_headers(folder: Path) -> dict[str, Tensor]:
     files = weight_files(folder)
     if not files:
-        others = sorted(path.name for kind in ("bin", "pt", "pth", "gguf") for path in folder.glob(f"*.{kind}"))
-        found = f" It has {listing(others)}, but firstlight reads only safetensors." if others else ""
+        others = sorted(path.name for kind in ("bin", "pt", "pth") for path in folder.glob(f"*.{kind}"))
+        found = f" It has {listing(others)}, but firstlight reads only safetensors and GGUF." if others else ""
         message = f"{folder} holds no safetensors weights.{found}"
         raise StartError(Cause.MODEL_NOT_FOUND, message, "download the model's .safetensors files into that folder")
     if missing := [file.name for file in files if not file.exists()]:

@@ -1,24 +1,36 @@
 """A model's weights by module name, whatever format they are stored in."""
 
 import math
-from typing import NoReturn, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from firstlight.checkpoint.formats.base import Format
+from firstlight.checkpoint.formats.base import Format, absent
 from firstlight.checkpoint.store import FLOATS, TensorStore
 from firstlight.ir.weights import Codes, Matrix, Vector
 
 # What follows a stacked tensor's name, and the name that each part would have in a module of its own.
 STACKED = {"": "weight", "_bias": "bias", "_scale": "weight_scale", "_scale_inv": "weight_scale_inv"}
+STACKED |= {"_blocks": "weight_blocks", "_scales": "weight_scales"}
 
 
 class Weights(Protocol):
     """Asking checks the name and the shape. Nothing is read until a back end calls `read` on the answer."""
 
     is_stored: bool  # each tensor has to be asked for, to be checked
+    float_types: set[str]  # of the unquantized matrices that were asked for
 
-    def linear(self, module: str, outputs: int, inputs: int) -> Matrix: ...
+    @property
+    def title(self) -> str | None:
+        """How the start table names the format; None for plain floats."""
+
+    @property
+    def notices(self) -> list[str]: ...
+
+    def linear(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        """`transposed` says that, as floats, it is stored [inputs, outputs]."""
+
+    def embedding(self, module: str, tokens: int, width: int) -> Matrix: ...
 
     def table(self, name: str, *shape: int) -> Matrix:
         """A tensor that is never quantized, with all but its first axis flattened."""
@@ -35,17 +47,27 @@ class Weights(Protocol):
     def dismiss(self, prefix: str) -> None:
         """Accept that the tensors under `prefix`, if there are any, go unused."""
 
+    def check_all_explained(self) -> None:
+        """Refuse tensors that were neither asked for nor dismissed."""
+
 
 class StoredWeights:
     is_stored = True
 
     def __init__(self, store: TensorStore, quantization: Format | None) -> None:
         self._store, self._format = store, quantization
-        self.float_types: set[str] = set()
+        self.title = quantization.title if quantization else None
+        self.notices, self.float_types = list[str](), set[str]()
 
-    def linear(self, module: str, outputs: int, inputs: int) -> Matrix:
-        quantized = self._format.matrix(self._store, module, outputs, inputs) if self._format else None
-        return quantized or self.table(f"{module}.weight", outputs, inputs)
+    def linear(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        own = self._format
+        if own and (own.turns_stacks or not transposed) and (found := own.matrix(self._store, module, outputs, inputs)):
+            return found
+        name = f"{module}.weight"
+        return self.table(name, inputs, outputs).transposed() if transposed else self.table(name, outputs, inputs)
+
+    def embedding(self, module: str, tokens: int, width: int) -> Matrix:
+        return self.table(f"{module}.weight", tokens, width)
 
     def table(self, name: str, *shape: int) -> Matrix:
         tensor = self._store.take(name, FLOATS, shape)
@@ -62,14 +84,13 @@ class StoredWeights:
     def unstack(self, name: str, count: int, module: str) -> bool:
         for suffix, own in STACKED.items():
             self._store.unstack(name + suffix, count, f"{module}.{own}")
-        return self.has(name)
+        return self.has(name) or self.has(f"{name}_blocks")
 
     def dismiss(self, prefix: str) -> None:
         self._store.dismiss(prefix)
 
-
-def _absent() -> NoReturn:
-    raise RuntimeError("these weights are known only from config.json")
+    def check_all_explained(self) -> None:
+        self._store.check_all_explained()
 
 
 class DeclaredWeights:
@@ -79,17 +100,22 @@ class DeclaredWeights:
 
     def __init__(self, quantization: Format | None) -> None:
         self._format = quantization
+        self.title = quantization.title if quantization else None
+        self.notices, self.float_types = list[str](), set[str]()
 
-    def linear(self, module: str, outputs: int, inputs: int) -> Matrix:
+    def linear(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
         if self._format is None or self._format.skips(module):
-            return Matrix(outputs, inputs, _absent)
-        return Matrix(outputs, inputs, _absent, *self._format.encoding(inputs), self._format.has_zeros)
+            return Matrix(outputs, inputs, absent)
+        return self._format.declared(module, outputs, inputs)
+
+    def embedding(self, module: str, tokens: int, width: int) -> Matrix:
+        return Matrix(tokens, width, absent)
 
     def table(self, name: str, *shape: int) -> Matrix:
-        return Matrix(shape[0], math.prod(shape[1:]), _absent)
+        return Matrix(shape[0], math.prod(shape[1:]), absent)
 
     def vector(self, name: str, *shape: int) -> Vector:
-        return Vector(math.prod(shape), _absent)
+        return Vector(math.prod(shape), absent)
 
     def has(self, name: str) -> bool:
         return False
@@ -99,3 +125,6 @@ class DeclaredWeights:
 
     def dismiss(self, prefix: str) -> None:
         """There are no tensors to account for."""
+
+    def check_all_explained(self) -> None:
+        """Nor any to refuse."""

@@ -76,7 +76,8 @@ def _other_server(settings: Settings, url: str) -> Subject:
         client.complete(name, 4, 1)
     except RefusedError:
         client.sends_token_ids = False
-    return Subject(client, name, _decoder(Model(Finder(settings).declared), Target()) if settings.model else None)
+    finder = Finder(settings) if settings.model else None
+    return Subject(client, name, _decoder(Model(finder.declared), Target()) if finder else None)
 
 
 def _report(subject: Subject, settings: Settings, workloads: tuple[Workload, ...], rounds: int) -> dict[str, Any]:

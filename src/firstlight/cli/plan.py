@@ -3,7 +3,6 @@
 import dataclasses
 import json
 
-from firstlight.checkpoint.tensors import weight_files
 from firstlight.config.command_line import parse_command_line
 from firstlight.config.settings import Settings
 from firstlight.startup.devices import parse_gpus, rank_count
@@ -26,9 +25,9 @@ def run(arguments: list[str]) -> int:
     gpus = parse_gpus(given["gpus"]) if "gpus" in given else None
     if gpus and "tensor-parallel-size" not in settings.given:
         settings = _over_all(settings, len(gpus))
-    source = Finder(settings).declared
-    source = dataclasses.replace(source, has_weights=any(file.exists() for file in weight_files(source.folder)))
-    plan = select_kernels(draft_plan(settings, source, check_flags(settings, source), gpus))
+    finder = Finder(settings)
+    source = finder.at_hand()
+    plan = select_kernels(draft_plan(settings, source, finder.notices + check_flags(settings, source), gpus))
     if given.get("json"):
         print(json.dumps(plan_json(plan), indent=2))
         return 0

@@ -108,8 +108,8 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
     ),
     (
         "refused",
-        "firstlight reads config.json, tokenizer.json and safetensors from the checkpoint, as they are.",
-        """load-format=auto|safetensors|hf|fastsafetensors|runai_streamer config-format=auto|hf hf-config-path
+        "firstlight reads config.json, tokenizer.json and the weights from the checkpoint, as they are.",
+        """config-format=auto|hf hf-config-path
         tokenizer-mode=auto|hf|slow quantization-config model-class-overrides disable-sliding-window!""",
     ),
     (

@@ -19,6 +19,8 @@ def option(default: Any, parse: Parser, about: str, *, secret: bool = False) -> 
 DTYPES = choice(
     "auto", "bfloat16", "float16", "float32", half="float16", float="float32", bf16="bfloat16", fp16="float16"
 )
+_SAFETENSORS_READERS = "safetensors", "hf", "fastsafetensors", "runai_streamer", "instanttensor", "mistral"
+LOAD_FORMATS = choice("auto", "gguf", **dict.fromkeys(_SAFETENSORS_READERS, "auto"))
 EXECUTORS = choice("mp", "ray", uni="mp", auto="mp")
 CACHE_TYPES = choice("auto", "fp8", "bfloat16", "float16", fp8_e4m3="fp8")
 TOOL_PARSERS = choice(
@@ -40,7 +42,9 @@ LOG_LEVELS = choice("debug", "info", "warning", "error", "critical", trace="debu
 @dataclass(frozen=True)
 class Settings:
     # The model
-    model: str = option("", text, "A checkpoint's folder, or a hub id.")
+    model: str = option("", text, "A checkpoint's folder, a GGUF file, a hub id, or one with a GGUF tag: REPO:Q4_K_M.")
+    mmproj: str | None = option(None, text, "The file that gives a GGUF model its pictures; by default one beside it.")
+    load_format: str = option("auto", LOAD_FORMATS, "auto, or gguf to prefer GGUF files where there are both kinds.")
     tokenizer: str | None = option(None, text, "Take the tokenizer from this folder or hub id instead.")
     revision: str | None = option(None, text, "The hub branch, tag or commit.")
     tokenizer_revision: str | None = option(None, text, "The hub revision of --tokenizer.")

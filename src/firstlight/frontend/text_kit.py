@@ -28,7 +28,7 @@ RENAMED = {key: key for key in SAMPLING_KEYS} | {"max_new_tokens": "max_tokens"}
 
 def _chosen_file(settings: Settings, source: Source) -> Json:
     if settings.generation_config in ("auto", "vllm"):
-        return read_json(source.folder / FILE, optional=True) if settings.generation_config == "auto" else {}
+        return source.generation_settings() if settings.generation_config == "auto" else {}
     path = Path(settings.generation_config).expanduser()
     path = path if path.is_file() else path / FILE
     if not path.is_file():
@@ -55,7 +55,8 @@ def _end_tokens(source: Source, tokenizer: Tokenizer, vocabulary: int, form: Rep
     """Every id that the tokenizer, a config or the reply format calls an end, the tokenizer's first."""
     named = [
         tokenizer.token_id(tokenizer.special_tokens.get("eos_token")),
-        read_json(source.folder / FILE, optional=True).get("eos_token_id"),
+        source.generation_settings().get("eos_token_id"),
+        tokenizer.settings.get("eos_token_id"),
         source.config.values.get("eos_token_id"),
         source.config.section("text_config").values.get("eos_token_id"),
         *map(tokenizer.token_id, form.turn_ends),

@@ -9,8 +9,9 @@ from typing import Any
 
 import tokenizers
 
-from firstlight.checkpoint.files import Json, corrupt, read_json, read_text
-from firstlight.errors import Cause, RequestError, StartError
+from firstlight.checkpoint.contents import read_tokenizer
+from firstlight.checkpoint.files import Json, corrupt
+from firstlight.errors import RequestError
 from firstlight.frontend import long_text
 from firstlight.frontend.turns import checkpoint
 
@@ -24,8 +25,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-def _special_tokens(*sources: Json) -> dict[str, str]:
-    named = {name: value for source in sources for name, value in source.items() if name.endswith("_token") and value}
+def _special_tokens(settings: Json) -> dict[str, str]:
+    named = {name: value for name, value in settings.items() if name.endswith("_token") and value}
     contents = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
     return {name: content for name, content in contents.items() if isinstance(content, str)}
 
@@ -33,30 +34,23 @@ def _special_tokens(*sources: Json) -> dict[str, str]:
 class Tokenizer:
     """Safe to share between threads: its settings never change after it is built."""
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.exists() and not path.is_symlink():
-            raise StartError(
-                Cause.CHECKPOINT_CORRUPT,
-                f"{folder} holds no tokenizer.json.",
-                "download the model's tokenizer files into that folder, or pass --tokenizer with the base model",
-                "if it has only tokenizer.model, load the tokenizer in transformers and save it again",
-            )
-        source = read_text(path)
+    def __init__(self, path: Path) -> None:
+        """From a folder or a GGUF file."""
+        source, self.settings = read_tokenizer(path)
         try:
             self.backend = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # the library raises the bare Exception
-            raise corrupt(path, f"is not a valid tokenizer: {error}") from error
+            file = path if path.is_file() else path / "tokenizer.json"
+            raise corrupt(
+                file, f"{'does not hold' if path.is_file() else 'is not'} a valid tokenizer: {error}"
+            ) from error
         self.source = source.encode()  # for the sandbox, which may start when the file is gone
         self.size: int = self.backend.get_vocab_size()
         self.backend.no_truncation()
         self.backend.no_padding()
         # Each thread keeps its own cache of words, which at the library's 10,000 grows to 5 MB a thread.
         getattr(self.backend.model, "_resize_cache", lambda _: None)(CACHED_WORDS)
-        self.settings = read_json(folder / "tokenizer_config.json", optional=True)
-        self.special_tokens = _special_tokens(
-            read_json(folder / "special_tokens_map.json", optional=True), self.settings
-        )
+        self.special_tokens = _special_tokens(self.settings)
         added = self.backend.get_added_tokens_decoder()
         self._added: dict[int, str] = {token: entry.content for token, entry in added.items()}
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)

@@ -1,5 +1,6 @@
 """Weights as ops see them: a shape and an encoding now, and the numbers only when a back end asks."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from enum import Enum
 
 import numpy as np
 
+from firstlight.ir.blocks import BlockFormat, dense_format, dense_rows, integer_scheme, pack_codes
 from firstlight.ir.floats import Array, quantize_rows
 
 GROUP_UNIT = 8  # scale groups and shards start on multiples of this many inputs
@@ -17,6 +19,7 @@ class Encoding(Enum):
     FP8 = "fp8"
     INT8 = "int8"
     INT4 = "int4"  # bytes of two codes, low first, each stored plus 8; a row is padded to a multiple of eight codes
+    BLOCKS = "blocks"  # rows of bytes, which the matrix's BlockFormat explains
 
 
 Indices = range | Array
@@ -34,7 +37,7 @@ def _take(array: Array, own: Indices) -> Array:
 
 @dataclass(frozen=True)
 class Codes:
-    """W[n, k] = (values[n, k] - zeros[n, g]) * scales[n, g], where g = k // group. Every format reduces to this."""
+    """W[n, k] = (values[n, k] - zeros[n, g]) * scales[n, g], where g = k // group. Blocks have only values."""
 
     values: Array
     scales: Array | None = None
@@ -56,17 +59,24 @@ class Matrix:
     group: int = 0  # inputs that share a scale; 0 without scales
     has_zeros: bool = False
     order: bytes = b""  # int32: the input that each column takes, where columns were sorted into their groups
+    blocks: BlockFormat | None = None
+
+    @staticmethod
+    def of_blocks(outputs: int, inputs: int, blocks: BlockFormat, rows: Callable[[], Array]) -> "Matrix":
+        return Matrix(outputs, inputs, lambda: Codes(rows()), Encoding.BLOCKS, blocks=blocks)
 
     @property
     def groups(self) -> int:
         return -(-self.inputs // self.group) if self.group else 0
 
     @property
-    def layout(self) -> tuple[Encoding, int, bool, bytes]:
+    def layout(self) -> tuple[object, ...]:
         """Matrices that share it can be one product."""
-        return self.encoding, self.group, self.has_zeros, self.order
+        return self.encoding, self.group, self.has_zeros, self.order, self.blocks
 
     def stored_columns(self, inputs: int) -> int:
+        if self.blocks:
+            return self.blocks.scheme.row_bytes(inputs)
         return -(-inputs // 8) * 4 if self.encoding is Encoding.INT4 else inputs
 
     def size(self, float_bytes: int) -> int:
@@ -76,6 +86,8 @@ class Matrix:
 
     def dequantize(self) -> Array:
         codes = self.read()
+        if self.blocks:
+            return self.blocks.decode(codes.values, self.inputs)
         if self.encoding is Encoding.INT4:
             values = unpack_nibbles(codes.values)[:, : self.inputs].astype(np.float32) - 8
         else:
@@ -87,19 +99,21 @@ class Matrix:
         return values
 
     def rows(self, own: Indices | None) -> "Matrix":
-        """Some of the outputs, in order."""
-        if own is None or len(own) == self.outputs:
+        """Some of the outputs, or all in another order."""
+        if own is None or (isinstance(own, range) and len(own) == self.outputs):
             return self
 
         def read() -> Codes:
             return self.read().map(lambda array: _take(array, own), lambda grid: _take(grid, own))
 
-        return Matrix(len(own), self.inputs, read, self.encoding, self.group, self.has_zeros, self.order)
+        return dataclasses.replace(self, outputs=len(own), read=read)
 
     def columns(self, own: range | None) -> "Matrix":
         """Some of the inputs. If they start inside a group, the scales are repeated onto a finer grid."""
         if own is None or len(own) == self.inputs:
             return self
+        if self.blocks:
+            return self._block_columns(self.blocks, own)
         group = len(own) if self.groups == 1 else math.gcd(self.group, own.start) if self.group else 0
 
         def read() -> Codes:
@@ -110,6 +124,55 @@ class Matrix:
 
         return Matrix(self.outputs, len(own), read, self.encoding, group, self.has_zeros, self.order)
 
+    def _block_columns(self, blocks: BlockFormat, own: range) -> "Matrix":
+        if not self.order and (part := blocks.whole_blocks(own)):
+            return Matrix.of_blocks(self.outputs, len(own), blocks, lambda: self.read().values[:, part])
+        columns = self._stored_places[own.start : own.stop]
+        starts = np.flatnonzero(np.diff(columns, prepend=-2) != 1)  # of each stretch of neighbours
+        unit = math.gcd(*starts.tolist(), *columns[starts].tolist())
+        groups = [len(own) if group >= self.inputs else math.gcd(group, unit) for _, group in blocks.scheme.grids]
+        scheme = blocks.scheme.regrouped(groups)
+
+        def read() -> Array:
+            codes, grids = blocks.split(self.read().values, self.inputs)
+            each = zip(grids, blocks.scheme.grids, groups, strict=True)
+            grids = [stored.take(columns[::group] // grid.group, 1) for stored, grid, group in each]
+            return dense_rows(scheme, pack_codes(scheme, codes.take(columns, 1)), grids)
+
+        return Matrix.of_blocks(self.outputs, len(own), dense_format(scheme, len(own)), read)
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of a row of blocks as it is read, which may be tighter than its scheme's usual layout."""
+        assert self.blocks
+        pairs = zip(self.blocks.grids, self.blocks.scheme.grids, strict=True)
+        return max(int(part.extent(-(-self.inputs // grid.group)).stop) for part, grid in pairs)
+
+    @property
+    def _stored_places(self) -> Array:
+        """The column that each input meets."""
+        return np.argsort(np.frombuffer(self.order, np.int32)) if self.order else np.arange(self.inputs)
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether neighbouring inputs lie too far apart for `columns` to take some."""
+        return bool(self.order) and (not self.blocks or bool((self._stored_places[::GROUP_UNIT] % GROUP_UNIT).any()))
+
+    def as_blocks(self) -> "Matrix":
+        """Integers in the form that serves every width. Anything else stays as it is."""
+        if self.encoding not in (Encoding.INT4, Encoding.INT8):
+            return self
+        scheme = integer_scheme(4 if self.encoding is Encoding.INT4 else 8, self.group, self.has_zeros)
+
+        def read() -> Array:
+            codes = self.read()
+            assert codes.scales is not None
+            mins = [] if codes.zeros is None else [codes.zeros * codes.scales]
+            return dense_rows(scheme, codes.values, [codes.scales, *mins])
+
+        blocks = dense_format(scheme, self.inputs, add=128 * (self.encoding is Encoding.INT8))
+        return dataclasses.replace(Matrix.of_blocks(self.outputs, self.inputs, blocks, read), order=self.order)
+
     def transposed(self) -> "Matrix":
         """Of floats."""
         return Matrix(self.inputs, self.outputs, lambda: Codes(self.read().values.T))
@@ -117,7 +180,7 @@ class Matrix:
     def as_float(self) -> "Matrix":
         if self.encoding is Encoding.FLOAT:
             return self
-        columns = np.argsort(np.frombuffer(self.order, np.int32)) if self.order else slice(None)
+        columns = self._stored_places if self.order else slice(None)
         return Matrix(self.outputs, self.inputs, lambda: Codes(self.dequantize()[:, columns]))
 
     def as_fp8(self) -> "Matrix":
@@ -151,7 +214,10 @@ class Vector:
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """Matrices of one layout whose outputs lie side by side, with a bias each or none."""
+    """Matrices of one layout whose outputs lie side by side, with a bias each or none.
+
+    Only an expert's gate and up may differ in layout.
+    """
 
     matrices: tuple[Matrix, ...]
     biases: tuple[Vector, ...] = ()
@@ -161,6 +227,13 @@ class Projection:
     @property
     def outputs(self) -> int:
         return self.matrices[0].outputs if self.gated else sum(matrix.outputs for matrix in self.matrices)
+
+    @property
+    def halves(self) -> "list[Projection]":
+        """A gate and an up that are stored differently, each on its own; or else just this projection."""
+        if self.matrices[0].layout == self.matrices[-1].layout:
+            return [self]
+        return [Projection(self.matrices[at : at + 1], self.biases[at : at + 1]) for at in (0, 1)]
 
     @property
     def layout(self) -> tuple[object, ...]:

@@ -1,16 +1,11 @@
 """A checkpoint, checked and described as a program, with no weight read yet."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from firstlight.backends.backend import Capacity, Target
 from firstlight.backends.chains import has_fused_kernel
-from firstlight.checkpoint.config import Config
+from firstlight.checkpoint.contents import Checkpoint
 from firstlight.checkpoint.files import Json
-from firstlight.checkpoint.formats import find_format
-from firstlight.checkpoint.store import TensorStore
-from firstlight.checkpoint.tensors import read_headers
-from firstlight.checkpoint.weights import DeclaredWeights, StoredWeights
 from firstlight.ir.ops import Inject
 from firstlight.ir.passes.fusion import fuse
 from firstlight.ir.passes.pruning import prune_rows
@@ -28,13 +23,10 @@ _TYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where a model comes from. It is plain data, so another process can describe the same model from it."""
+class Source(Checkpoint):
+    """A checkpoint, and the settings that decide what model is made of it."""
 
-    folder: Path
-    config: Config
     quantization: str | None = None  # the value of --quantization
-    has_weights: bool = True
     takes_pictures: bool = True  # if it can
     processor: Json = field(default_factory=dict)  # the value of --mm-processor-kwargs
 
@@ -56,20 +48,18 @@ class Model:
 
     def __init__(self, source: Source) -> None:
         self.network = read_network(source.config)
-        quantization = find_format(source.folder, source.config.values, source.quantization)
-        self._rounds_to_fp8 = bool(source.quantization) and quantization is None
-        store = TensorStore(read_headers(source.folder) if source.has_weights else {})
-        stored = StoredWeights(store, quantization)
-        self._weights = stored if source.has_weights else DeclaredWeights(quantization)
+        self._weights = weights = source.weights(source.quantization)
+        self._rounds_to_fp8 = bool(source.quantization) and weights.title is None
         self.tower = self._build_tower(source)
         self._builders: dict[tuple[int, int], Builder] = {}
         self._programs: dict[tuple[Shard, str], list[Program]] = {}
         whole = self._built(Shard())
-        store.check_all_explained()
+        weights.check_all_explained()
         self.splits, self.rotaries = list(whole.splits), {name: rotary for rotary, name in whole.rotaries.items()}
-        self.format_title = quantization.title if quantization else "FP8 while loading" if self._rounds_to_fp8 else None
+        self.format_title = "FP8 while loading" if self._rounds_to_fp8 else weights.title
+        self.notices = weights.notices
         # Of the matrices that are not quantized.
-        self.float_types = {_TYPE_NAMES[name] for name in stored.float_types} or {source.config.dtype or "bfloat16"}
+        self.float_types = {_TYPE_NAMES[name] for name in weights.float_types} or {source.config.dtype or "bfloat16"}
 
     def programs_of(self, shard: Shard, target: Target) -> list[Program]:
         """What a rank runs: its part of the decoder, and then the whole tower if it adds a picture's features."""
@@ -89,7 +79,8 @@ class Model:
         if not source.takes_pictures:
             self._weights.dismiss(f"{vision.PREFIX}.")
             return None
-        builder, shape = Builder(self._weights), with_processor(self.network.vision, source.folder, source.processor)
+        builder = Builder(self._weights)
+        shape = with_processor(self.network.vision, source.processor_settings(), source.processor)
         return Tower(shape, builder.program, vision.build_tower(builder, shape, self.network.hidden))
 
     def _built(self, shard: Shard) -> Builder:

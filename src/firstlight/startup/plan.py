@@ -71,6 +71,7 @@ def _notices(settings: Settings, model: Model, devices: Devices, memory: MemoryP
         f"The checkpoint's {name} weights are converted to {target.dtype}."
         for name in model.float_types - {target.dtype}
     ]
+    notices += model.notices
     if settings.without_effect:
         notices.append(f"Accepted, with no effect in firstlight: {', '.join(settings.without_effect)}.")
     if target.backend != "cpu" and target.device == "cpu" and settings.kernels == "auto":

@@ -38,7 +38,7 @@ def _size_cache(plan: StartPlan, replicas: list[Workers]) -> StartPlan:
 def start(settings: Settings, address: str | None = None) -> Started:
     start_logging(settings.log_level)
     finder, pool, devices = Finder(settings), None, None
-    notices = check_flags(settings, finder.declared)
+    notices = finder.notices + check_flags(settings, finder.declared)
     ranks.check_extras(settings)
     with contextlib.ExitStack() as on_failure:
         if settings.distributed_executor_backend == "ray":
@@ -47,7 +47,7 @@ def start(settings: Settings, address: str | None = None) -> Started:
         if not finder.is_local:  # refuse what cannot work before a long download
             devices = draft_plan(settings, finder.declared, notices, devices=devices).devices
         plan = draft_plan(settings, finder.with_weights(), notices, devices=devices)
-        text = load_text_kit(settings, plan.source, finder.tokenizer_folder(), plan.model.network.vocabulary)
+        text = load_text_kit(settings, plan.source, finder.tokenizer_path(), plan.model.network.vocabulary)
         plan = select_kernels(plan, partial(ranks.judge_on_nodes, plan, pool) if pool else None)
         log.info("%s", plan_table(plan, address))
         for notice in plan.notices:

@@ -14,6 +14,7 @@ import numpy as np
 
 from firstlight.ir.activations import Activation, Function
 from firstlight.ir.batch import LOGIT_EDIT, SAMPLE_ROW
+from firstlight.ir.blocks import Number
 from firstlight.ir.ops import KERNEL_OPS, Op
 from firstlight.ir.ops.attention import SPLIT_BYTES_PER_THREAD
 from firstlight.ir.state import MAX_HEAD_DIM, KvCache, RecurrentState
@@ -67,12 +68,39 @@ FlBuffer = _declare(
     "uint8_t*: data",
     "int64_t: stride width is_float is_selected",
 )
+FlField = _declare(
+    "FlField", "See ir/blocks.py. Absent if it has no bits.", "const int32_t*: starts", "int64_t: bits step"
+)
+FlPart = _declare(
+    "FlPart",
+    "See ir/blocks.py. A block has `count` starts.",
+    "FlField: low high",
+    "int64_t: size count add start",
+)
+FlGrid = _declare(
+    "FlGrid",
+    "[panels][count][64] numbers, or null. `source` is only for packing.",
+    "uint8_t*: data",
+    "int64_t: number size group count",
+    "FlPart: source",
+)
+FlFactor = _declare("FlFactor", "The product of its grids.", "FlGrid: inner outer")
+FlBlocks = _declare(
+    "FlBlocks",
+    "weight = scale * (code - bias) - min, where a code may pass through a table of unsigned bytes first.\n"
+    "`run` inputs always share their scale and min. `source` is only for packing.",
+    "int64_t: bits bias run adds_mins",
+    "const uint8_t*: table",
+    "FlFactor: scales mins",
+    "FlPart: source",
+)
 FlMatrix = _declare(
     "FlMatrix",
-    "Whole panels of codes. Scales, and the offsets that zero points add, are [panels][groups][64] or null.\n"
-    "`depth` is the inputs rounded up to 8, and `group` of them share a scale.",
+    "Whole panels of codes. `depth` is the inputs rounded up to 8, or for blocks to 32. All integers come as blocks.\n"
+    "FP8 has scales, [panels][groups][64], and `group` inputs share one.",
     "uint8_t*: codes",
-    "float*: scales offsets",
+    "float*: scales",
+    "const FlBlocks*: blocks",
     "int64_t: encoding strips depth group",
 )
 FlScreen = _declare(
@@ -84,13 +112,19 @@ FlScreen = _declare(
 )
 FlProjection = _declare(
     "FlProjection",
-    "If gated, its strips alternate between gate and up. The screen is all null unless it is screened.",
+    "If gated, its strips alternate between gate and up. The screen is all null unless it is screened.\n"
+    "For blocks, `planes` is how many bytes an input is rounded to.",
     "FlMatrix: matrix",
     "const float*: bias",
-    "int64_t: gated",
+    "int64_t: gated planes",
     "FlScreen: screen",
 )
-FlProjections = _declare("FlProjections", "One an expert.", "const FlProjection*: each", "int64_t: count")
+FlProjections = _declare(
+    "FlProjections",
+    "One an expert. Where gate and up are stored differently, `each` has the gates and `ups` is not null.",
+    "const FlProjection*: each ups",
+    "int64_t: count",
+)
 FlActivation = _declare("FlActivation", "See ir/activations.py.", "int64_t: function", "float: limit alpha")
 FlCache = _declare(
     "FlCache",
@@ -145,5 +179,10 @@ def _numbered(kind: type[Enum]) -> list[str]:
 ARGUMENTS = {name: _arguments_of(kind) for name, kind in KERNEL_OPS.items()}
 OP_KINDS = {name: number for number, name in enumerate(KERNEL_OPS)}
 ENCODINGS = {encoding: number for number, encoding in enumerate(Encoding)}
-ENUMS = {"FlEncoding": _numbered(Encoding), "FlFunction": _numbered(Function)}
+GRID_NUMBERS = {kind: number for number, kind in enumerate(Number)}
+ENUMS = {
+    "FlEncoding": _numbered(Encoding),
+    "FlNumber": [f"GRID_{name}" for name in _numbered(Number)],
+    "FlFunction": _numbered(Function),
+}
 VERSION = zlib.crc32(repr([REVISION, CONSTANTS, ENUMS, [(name, own.fields) for name, own in LAYOUTS.items()]]).encode())

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,7 @@ import numpy as np
 from firstlight.backends.cpu import abi
 from firstlight.backends.cpu.memory import Arena
 from firstlight.hardware import host
+from firstlight.threads import on_release
 
 STREAMED_BYTES = 1 << 30  # well beyond any cache
 SPIN_ROUNDS = 3_000_000
@@ -37,7 +37,7 @@ class LimitMeter:
         self._memory = Arena().zeros((min(STREAMED_BYTES, host.available_memory()[0] // 4),), np.uint8)
         self._memory[:] = 1
         self._pool = self._library.fl_pool_create(threads)
-        weakref.finalize(self, self._library.fl_pool_destroy, self._pool)
+        on_release(self, self._library.fl_pool_destroy, self._pool)
 
     def read(self, repeats: int = 1) -> MachineLimits:
         stream = partial(

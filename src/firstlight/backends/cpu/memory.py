@@ -43,3 +43,9 @@ class Arena:
             self._regions.append(self._free)
         taken, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
         return taken.view(dtype).reshape(shape)
+
+    def keep(self, content: bytes) -> int:
+        """The address of a copy."""
+        array = self.zeros((len(content),), np.uint8)
+        array[:] = np.frombuffer(content, np.uint8)
+        return int(array.ctypes.data)

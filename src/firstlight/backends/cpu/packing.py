@@ -11,6 +11,7 @@ from firstlight.backends.cpu import abi, layouts
 from firstlight.backends.cpu.layouts import PANEL, STRIP
 from firstlight.backends.cpu.memory import Arena, round_up
 from firstlight.backends.cpu.screen import allocate_screen
+from firstlight.ir.blocks import BLOCK, BlockFormat, Field, Number, Part
 from firstlight.ir.floats import BFLOAT16, Array
 from firstlight.ir.weights import GROUP_UNIT, Encoding, Matrix, Projection, Projections, Vector
 
@@ -26,10 +27,15 @@ def _places(lengths: list[int], gated: bool) -> tuple[list[Array], int]:
     return np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1]), -(-sum(lengths) // STRIP)
 
 
+def _row_major(values: Array) -> Array:
+    return values if values.strides[1] == values.itemsize else np.ascontiguousarray(values)
+
+
 class Packer:
     def __init__(self, pool: int, arena: Arena, advance: Advance) -> None:
         self._pool, self._arena, self._advance = pool, arena, advance
         self._packed: dict[tuple[Matrix, ...], Any] = {}
+        self._parts: dict[Part, Any] = {}
 
     def vector(self, *vectors: Vector, gated: bool = False) -> int | None:
         """The address of the vectors, laid out like the outputs of their matrices; None without any."""
@@ -44,46 +50,67 @@ class Packer:
 
     def matrix(self, parts: tuple[Matrix, ...], gated: bool = False) -> Any:
         if parts not in self._packed:
-            self._packed[parts] = self._pack(parts, gated)
+            self._packed[parts] = self._pack(tuple(part.as_blocks() for part in parts), gated)
         return self._packed[parts]
 
     def projection(self, projection: Projection) -> Any:
         weights = self.matrix(projection.matrices, projection.gated)
         bias = self.vector(*projection.biases, gated=projection.gated)
-        return layouts.FlProjection(weights, bias, projection.gated, allocate_screen(projection, self._arena))
+        return layouts.FlProjection(weights, bias, projection.gated, 2, allocate_screen(projection, self._arena))
 
     def projections(self, each: Projections) -> Any:
-        packed = b"".join(bytes(self.projection(projection)) for projection in each)
-        array = self._arena.zeros((len(packed),), np.uint8)
-        array[:] = np.frombuffer(packed, np.uint8)
-        return layouts.FlProjections(array.ctypes.data, each.count)
+        halves = zip(*(projection.halves for projection in each), strict=True)
+        addresses = [self._arena.keep(b"".join(bytes(self.projection(item)) for item in half)) for half in halves]
+        return layouts.FlProjections(*[*addresses, None][:2], each.count)
 
     def _pack(self, parts: tuple[Matrix, ...], gated: bool) -> Any:
-        first = parts[0]
+        first, library = parts[0], abi.library()
         places, strips = _places([part.outputs for part in parts], gated)
-        panels, depth = -(-strips * STRIP // PANEL), round_up(first.inputs, GROUP_UNIT)
+        panels = -(-strips * STRIP // PANEL)
+        depth = round_up(first.inputs, BLOCK if first.blocks else GROUP_UNIT)
         group = math.gcd(first.group, MAX_GROUP) if first.group > MAX_GROUP else first.group
         group = group if first.groups > 1 else depth
         is_float = first.encoding is Encoding.FLOAT
-        codes = self._arena.zeros((panels, first.stored_columns(depth), PANEL), np.uint16 if is_float else np.uint8)
-        grids = [
-            self._arena.zeros((panels, -(-depth // group), PANEL), np.float32)
-            for _ in range(bool(first.group) + first.has_zeros)
-        ]
-        addresses = [*(grid.ctypes.data for grid in grids), None, None][:2]
+        bits = first.blocks.scheme.bits if first.blocks else 16 if is_float else 8
+        codes = self._arena.zeros((panels, depth * bits // 8, PANEL), np.uint8).ctypes.data
+        scales = self._arena.zeros((panels, -(-depth // group) * bool(first.group), PANEL), np.float32)
         packed = layouts.FlMatrix(
-            codes.ctypes.data, *addresses, layouts.ENCODINGS[first.encoding], strips, depth, group
+            codes,
+            scales.ctypes.data if first.group else None,
+            first.blocks and self._blocks(first.blocks, panels, first.inputs),
+            *(layouts.ENCODINGS[first.encoding], strips, depth, group),
         )
         for part, place in zip(parts, places, strict=True):
             stored = part.read()
             if stored.scales is not None:
-                offsets = [] if stored.zeros is None else [-stored.zeros * stored.scales]
-                for grid, own in zip(grids, [stored.scales, *offsets], strict=True):
-                    grid[place // PANEL, :, place % PANEL] = own[:, np.arange(0, depth, group) // part.group]
-            values = stored.values.astype(BFLOAT16, copy=False) if is_float else stored.values
-            if values.strides[1] != values.itemsize:
-                values = np.ascontiguousarray(values)
+                scales[place // PANEL, :, place % PANEL] = stored.scales[:, np.arange(0, depth, group) // part.group]
+            values = _row_major(stored.values.astype(BFLOAT16, copy=False) if is_float else stored.values)
             source = (values.ctypes.data, values.strides[0], part.outputs, part.inputs)
-            abi.library().fl_pack(self._pool, ctypes.byref(packed), *source, int(place[0]), 2 if gated else 1)
+            pack = library.fl_pack_blocks if first.blocks else library.fl_pack
+            pack(self._pool, ctypes.byref(packed), *source, int(place[0]), 2 if gated else 1)
             self._advance(part.size(2))
         return packed
+
+    def _blocks(self, blocks: BlockFormat, panels: int, inputs: int) -> int:
+        """Makes room for the grids, and describes them."""
+        scheme, grids, depth = blocks.scheme, list[Any](), round_up(inputs, BLOCK)
+        for (number, stored_group), part in zip(scheme.grids, blocks.grids, strict=True):
+            group = depth if stored_group >= inputs else stored_group
+            count, is_shared = -(-depth // group), number is Number.HIGH_NIBBLE
+            data = self._arena.zeros((panels, count * number.size * (not is_shared), PANEL), np.uint8).ctypes.data
+            sizes = layouts.GRID_NUMBERS[number], number.size, group, count
+            grids.append(layouts.FlGrid(grids[0].data if is_shared else data, *sizes, self._part(part)))
+        bias = -min(scheme.table) if scheme.table else scheme.bias
+        table = self._arena.keep(bytes(value + bias for value in scheme.table).ljust(16)) if scheme.table else None
+        factors = layouts.FlFactor(*grids[: len(scheme.scales)]), layouts.FlFactor(*grids[len(scheme.scales) :])
+        numbers = scheme.bits, bias, scheme.run(inputs), scheme.adds_mins
+        return self._arena.keep(bytes(layouts.FlBlocks(*numbers, table, *factors, self._part(blocks.codes))))
+
+    def _part(self, part: Part) -> Any:
+        def field(own: Field) -> Any:
+            return layouts.FlField(self._arena.keep(np.array(own.starts, np.int32).tobytes()), own.bits, own.step)
+
+        if part not in self._parts:
+            low, high, *_ = *map(field, part.fields), layouts.FlField()
+            self._parts[part] = layouts.FlPart(low, high, part.size, len(part.fields[0].starts), part.add, part.start)
+        return self._parts[part]

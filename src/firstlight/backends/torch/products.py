@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from firstlight.backends.chains import SILU
+from firstlight.backends.torch import blocks
 from firstlight.backends.torch.elementwise import activated, from_function, gated
 from firstlight.backends.torch.runtime import DeviceMatrix, Eager, Launch, Runtime, Step
 from firstlight.ir import ops
@@ -17,6 +18,8 @@ DEQUANTIZED_AT_ONCE = 1 << 24  # weights; bounds the memory that a quantized pro
 
 
 def _dequantized(matrix: DeviceMatrix, inputs: int) -> Tensor:
+    if matrix.blocks:
+        return blocks.decode(matrix.blocks, matrix.values, inputs)
     values = matrix.values.view(torch.float8_e4m3fn) if matrix.encoding is Encoding.FP8 else matrix.values
     if matrix.encoding is Encoding.INT4:
         values = torch.stack([values & 15, values >> 4], dim=-1).flatten(1)[:, :inputs].float() - 8
@@ -28,7 +31,7 @@ def _dequantized(matrix: DeviceMatrix, inputs: int) -> Tensor:
 
 
 def product(x: Tensor, matrix: DeviceMatrix) -> Tensor:
-    if matrix.scales is None:
+    if matrix.encoding is Encoding.FLOAT:
         return functional.linear(x, matrix.values)
     rows = max(1, DEQUANTIZED_AT_ONCE // x.shape[1])
     parts = (_dequantized(matrix.rows(first, rows), x.shape[1]) for first in range(0, len(matrix.values), rows))
@@ -77,7 +80,8 @@ def route(op: ops.Route, runtime: Runtime) -> Launch:
 
 def experts(op: ops.Experts, runtime: Runtime) -> Launch:
     """This waits for the device once a layer, to learn which experts are in use."""
-    ups, downs = runtime.projections(*op.ups), runtime.projections(*op.downs)
+    ups = [runtime.projections(*half) for half in zip(*(up.halves for up in op.ups), strict=True)]
+    downs = runtime.projections(*op.downs)
 
     def project(x: Tensor, weights: tuple[DeviceMatrix, Tensor | None], expert: int) -> Tensor:
         (matrix, bias), outputs = weights, len(weights[0].values) // op.ups.count
@@ -91,7 +95,8 @@ def experts(op: ops.Experts, runtime: Runtime) -> Launch:
         out.copy_(runtime.rows(op.residual, step)) if op.residual else out.zero_()
         for expert, pairs in enumerate(choices.argsort().split(counts)):
             if len(pairs):
-                inner = gated(op.activation, project(x[pairs // op.chosen], ups, expert)).to(x.dtype)
+                sums = torch.cat([project(x[pairs // op.chosen], half, expert) for half in ups], dim=1)
+                inner = gated(op.activation, sums).to(x.dtype)
                 out.index_add_(0, pairs // op.chosen, project(inner, downs, expert) * weights[pairs, None])
 
     return Eager(launch)

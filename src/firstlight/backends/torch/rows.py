@@ -5,17 +5,20 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from firstlight.backends.torch import blocks
 from firstlight.backends.torch.runtime import Launch, Runtime, Step
 from firstlight.ir import ops
 
 
 def embed(op: ops.Embed, runtime: Runtime) -> Launch:
-    table = runtime.matrix((op.table,)).values
+    table = runtime.matrix((op.table,))
 
     def launch(step: Step) -> None:
         rows = step.tokens - op.first_token
         inside = (rows >= 0) & (rows < op.tokens)
-        runtime.rows(op.out, step).copy_(torch.where(inside[:, None], table[rows * inside], 0))
+        stored = table.values[rows * inside]
+        values = blocks.decode(table.blocks, stored, op.out.width) if table.blocks else stored
+        runtime.rows(op.out, step).copy_(torch.where(inside[:, None], values, 0))
 
     return launch
 

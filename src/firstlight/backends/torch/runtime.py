@@ -15,6 +15,7 @@ from torch import Tensor
 from firstlight.backends.backend import Advance, Capacity, Target
 from firstlight.backends.chains import LAST_RESORT, MODULES
 from firstlight.ir.batch import Batch, Samples
+from firstlight.ir.blocks import BlockFormat
 from firstlight.ir.floats import BFLOAT16, FLOAT8, FLOAT8_MAX, Array
 from firstlight.ir.passes.buffers import buffers_of, plan_buffers
 from firstlight.ir.program import Program
@@ -48,6 +49,7 @@ class DeviceMatrix:
     group: int
     groups: int
     pack: Pack | None = None  # what was done to the values
+    blocks: BlockFormat | None = None
 
     def rows(self, first: int, count: int) -> "DeviceMatrix":
         values, scales, zeros = (
@@ -180,10 +182,11 @@ class Runtime:
             self.empty((first.groups, outputs), torch.float32).T if wanted else None
             for wanted in (first.group, first.has_zeros)
         )
-        one_row = self.empty((1, first.stored_columns(first.inputs)), dtype)
+        one_row = self.empty((1, first.stored_bytes if first.blocks else first.stored_columns(first.inputs)), dtype)
         one_row = pack(one_row) if pack else one_row
         values, row = self.empty((outputs, one_row.shape[1]), one_row.dtype), 0
-        matrix = DeviceMatrix(values, next(grids), next(grids), first.encoding, first.group, first.groups, pack)
+        layout = first.encoding, first.group, first.groups, pack, first.blocks
+        matrix = DeviceMatrix(values, next(grids), next(grids), *layout)
         for part in () if self.device.type == "meta" else parts:
             codes, own = part.read(), matrix.rows(row, part.outputs)
             stored = from_numpy(codes.values)

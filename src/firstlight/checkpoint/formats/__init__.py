@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from firstlight.checkpoint.files import Json, corrupt, read_json
+from firstlight.checkpoint.formats.autoround import AutoRound
 from firstlight.checkpoint.formats.awq import Awq
 from firstlight.checkpoint.formats.base import Format, unsupported
 from firstlight.checkpoint.formats.compressed_tensors import CompressedTensors
+from firstlight.checkpoint.formats.fp4 import Mxfp4
 from firstlight.checkpoint.formats.fp8 import Fp8
 from firstlight.checkpoint.formats.gptq import Gptq
 from firstlight.checkpoint.formats.modelopt import ModelOpt
@@ -18,7 +20,13 @@ FORMATS: dict[str, type[Format]] = {
     "compressed-tensors": CompressedTensors,
     "awq": Awq,
     "gptq": Gptq,
+    "auto-round": AutoRound,
+    "mxfp4": Mxfp4,
 }
+# vLLM's other names for them.
+ALIASES = {"compressed_tensors": "compressed-tensors", "auto_round": "auto-round", "inc": "auto-round"}
+ALIASES |= {"modelopt_fp4": "modelopt", "modelopt_mixed": "modelopt", "gpt_oss_mxfp4": "mxfp4"}
+ALIASES |= {"auto_gptq": "gptq", "auto_awq": "awq"}
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
@@ -27,7 +35,7 @@ def _stored_settings(folder: Path, config: Json) -> Json | None:
         if settings := config.get(key):
             if not isinstance(settings, dict):
                 raise corrupt(folder / "config.json", f"has a {key} that is not an object")
-            return {"quant_method": "modelopt" if "quant_algo" in settings else None} | settings
+            return settings | ({"quant_method": "modelopt"} if settings.get("quant_algo") else {})
     for name, method in SIDE_FILES.items():
         if settings := read_json(folder / name, optional=True):
             return {"quant_method": method} | settings
@@ -36,7 +44,8 @@ def _stored_settings(folder: Path, config: Json) -> Json | None:
 
 def _plain_name(method: object) -> str:
     """vLLM adds the name of a kernel to some."""
-    return str(method).lower().removesuffix("_marlin").replace("compressed_tensors", "compressed-tensors")
+    name = str(method).lower().removesuffix("_marlin")
+    return ALIASES.get(name, name)
 
 
 def find_format(folder: Path, config: Json, asked: str | None) -> Format | None:
@@ -45,6 +54,8 @@ def find_format(folder: Path, config: Json, asked: str | None) -> Format | None:
     method = _plain_name(settings.get("quant_method")) if settings else None
     if settings and method not in FORMATS:
         raise unsupported(f"{method} quantization")
+    if asked == "moe_wna16" and method in ("awq", "gptq"):  # vLLM's kernel for either
+        asked = method
     if asked and _plain_name(asked) != (method or "fp8"):
         stored = (
             f"is quantized as {method}" if method else "is not quantized, and only fp8 can be applied while loading"

@@ -1,9 +1,11 @@
 """AWQ: 4-bit codes, stored transposed, with eight outputs to a word."""
 
+import dataclasses
+
 import numpy as np
 
 from firstlight.checkpoint.files import Json
-from firstlight.checkpoint.formats.base import Format, unsupported
+from firstlight.checkpoint.formats.base import Format, absent, unsupported
 from firstlight.checkpoint.formats.integers import WORDS, centred, checked_group, group_title, unpack
 from firstlight.checkpoint.store import FLOATS, TensorStore
 from firstlight.ir.floats import Array
@@ -21,8 +23,6 @@ def _by_output(words: Array) -> Array:
 
 
 class Awq(Format):
-    has_zeros = True
-
     def __init__(self, settings: Json) -> None:
         super().__init__(settings)
         bits, version = (
@@ -37,8 +37,8 @@ class Awq(Format):
     def title(self) -> str:
         return f"AWQ {group_title(4, self._group)}"
 
-    def encoding(self, inputs: int) -> tuple[Encoding, int]:
-        return Encoding.INT4, self._group or inputs
+    def declared(self, module: str, outputs: int, inputs: int) -> Matrix:
+        return Matrix(outputs, inputs, absent, Encoding.INT4, self._group or inputs, has_zeros=True)
 
     def matrix(self, store: TensorStore, module: str, outputs: int, inputs: int) -> Matrix | None:
         if store.peek(f"{module}.qweight") is None:
@@ -56,4 +56,4 @@ class Awq(Format):
                 _by_output(weight.read().view(np.uint32)), scales.read().astype(np.float32).T, centred(points, 4).T
             )
 
-        return Matrix(outputs, inputs, read, *self.encoding(inputs), self.has_zeros)
+        return dataclasses.replace(self.declared(module, outputs, inputs), read=read)

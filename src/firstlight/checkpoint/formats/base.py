@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from fnmatch import translate
 from functools import cached_property
+from typing import NoReturn
 
 from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.store import TensorStore
 from firstlight.errors import Cause, StartError
-from firstlight.ir.weights import Encoding, Matrix
+from firstlight.ir.weights import Matrix
 
 SKIP_LISTS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules")
 
@@ -21,19 +22,28 @@ def unsupported(what: str) -> StartError:
     )
 
 
+def absent() -> NoReturn:
+    """Stands in for the reading of weights that are only planned with."""
+    raise RuntimeError("these weights are known only from config.json")
+
+
+def checked_pattern(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise unsupported(f"the broken pattern {pattern!r:.80}") from error
+
+
 def module_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
     """Whether any entry of a list means a module: by name, part of its path, wildcard or `re:` pattern."""
     names, expressions = set[str](), list[re.Pattern[str]]()
     for pattern in patterns:
-        try:
-            if pattern.startswith("re:"):
-                expressions.append(re.compile(pattern[3:]))
-            elif re.search(r"[*?[]", pattern):
-                expressions.append(re.compile(translate(pattern)))
-            else:
-                names.add(pattern)
-        except re.error as error:
-            raise unsupported(f"the broken pattern {pattern!r:.80}") from error
+        if pattern.startswith("re:"):
+            expressions.append(checked_pattern(pattern[3:]))
+        elif re.search(r"[*?[]", pattern):
+            expressions.append(checked_pattern(translate(pattern)))
+        else:
+            names.add(pattern)
     lengths = {name.count(".") + 1 for name in names}
 
     def matches(module: str) -> bool:
@@ -47,7 +57,7 @@ def module_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
 class Format(ABC):
     """Built from a quantization_config. It raises `unsupported` for settings that it cannot honour."""
 
-    has_zeros = False  # as far as the config says
+    turns_stacks = False  # it stores as [outputs, inputs] the experts that a float checkpoint has the other way
 
     def __init__(self, settings: Json) -> None:
         self.settings = settings
@@ -62,8 +72,8 @@ class Format(ABC):
         """A module's quantized weights, or None if the checkpoint stores them as plain floats."""
 
     @abstractmethod
-    def encoding(self, inputs: int) -> tuple[Encoding, int]:
-        """The encoding and group of a quantized module, from the config alone."""
+    def declared(self, module: str, outputs: int, inputs: int) -> Matrix:
+        """What `matrix` is expected to give for a module that is not skipped, from the config alone."""
 
     def skips(self, module: str) -> bool:
         """Whether the config says that a module stays in floats. Where there are tensors, they decide instead."""

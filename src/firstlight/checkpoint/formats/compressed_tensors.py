@@ -1,4 +1,4 @@
-"""compressed-tensors: FP8, int8, and packed 4-bit or 8-bit integers. Each group of layers has a scheme of its own."""
+"""compressed-tensors: FP8, FP4, int8 and packed integers. Each group of layers has a scheme of its own."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,17 @@ import numpy as np
 
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import Json
-from firstlight.checkpoint.formats import integers
-from firstlight.checkpoint.formats.base import Format, module_matcher, unsupported
+from firstlight.checkpoint.formats import fp4, integers
+from firstlight.checkpoint.formats.base import Format, absent, module_matcher, unsupported
 from firstlight.checkpoint.formats.fp8 import checked_block, fp8_matrix
 from firstlight.checkpoint.store import FLOATS, TensorStore
+from firstlight.ir.blocks import MXFP4, nvfp4
 from firstlight.ir.floats import Array
 from firstlight.ir.weights import Codes, Encoding, Matrix
 
 LAYOUTS = ("float-quantized", "naive-quantized", "int-quantized", "pack-quantized", "mixed-precision")
+FP4_LAYOUTS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision")
+FP4_BY_GROUP = {16: "NVFP4", 32: "MXFP4"}
 
 
 @dataclass(frozen=True)
@@ -28,18 +31,25 @@ class Scheme:
     def group(self) -> int:
         return self.block[1] if self.block else 0
 
+    @property
+    def title(self) -> str:
+        if not self.is_float:
+            return integers.group_title(self.bits, self.group)
+        return FP4_BY_GROUP[self.group] if self.bits == 4 else "FP8"
+
 
 def _scheme(group: Config, usual_layout: str) -> Scheme:
     weights, layout = group.section("weights"), group.get("format", usual_layout)
     kind, bits, strategy = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("strategy", "tensor")
+    targets, size = group.optional("targets", list[str]) or [], weights.get("group_size", 0)
+    if (kind, bits) == ("float", 4) and layout in FP4_LAYOUTS and size in FP4_BY_GROUP:
+        return Scheme(targets, True, 4, (1, size), True)
     known = strategy in ("tensor", "channel", "group") or (strategy, kind) == ("block", "float")
     if layout not in LAYOUTS or not known or (kind, bits) not in (("float", 8), ("int", 8), ("int", 4)):
         raise unsupported(f"compressed-tensors' {layout} ({kind}{bits} by {strategy})")
     size = integers.checked_group(weights.values.get("group_size")) if strategy == "group" else 0
     block = checked_block(weights.values.get("block_structure")) if strategy == "block" else (1, size) if size else None
-    return Scheme(
-        group.optional("targets", list[str]) or [], kind == "float", bits, block, weights.get("symmetric", True)
-    )
+    return Scheme(targets, kind == "float", bits, block, weights.get("symmetric", True))
 
 
 def _integer_matrix(store: TensorStore, module: str, outputs: int, inputs: int, scheme: Scheme) -> Matrix:
@@ -79,24 +89,36 @@ class CompressedTensors(Format):
         if not self._schemes:
             raise unsupported("compressed-tensors with no quantized weights")
         self._targets = [module_matcher(scheme.targets) for scheme in self._schemes]
-        self.has_zeros = not self._schemes[0].symmetric
 
     @property
     def title(self) -> str:
-        kinds = ("FP8" if item.is_float else integers.group_title(item.bits, item.group) for item in self._schemes)
-        return f"compressed-tensors {', '.join(dict.fromkeys(kinds))}"
+        return f"compressed-tensors {', '.join(dict.fromkeys(scheme.title for scheme in self._schemes))}"
 
-    def encoding(self, inputs: int) -> tuple[Encoding, int]:
-        scheme = self._schemes[0]
-        return Encoding.FP8 if scheme.is_float else integers.ENCODINGS[scheme.bits], scheme.group or inputs
+    def _scheme_of(self, module: str) -> Scheme | None:
+        named = [item for item, targets in zip(self._schemes, self._targets, strict=True) if targets(module)]
+        return next(iter(named or [item for item in self._schemes if "Linear" in item.targets]), None)
+
+    def skips(self, module: str) -> bool:
+        return super().skips(module) or self._scheme_of(module) is None
+
+    def declared(self, module: str, outputs: int, inputs: int) -> Matrix:
+        scheme = self._scheme_of(module) or self._schemes[0]
+        if scheme.is_float and scheme.bits == 4:
+            return fp4.declared_blocks(nvfp4(inputs) if scheme.group == 16 else MXFP4, outputs, inputs)
+        encoding = Encoding.FP8 if scheme.is_float else integers.ENCODINGS[scheme.bits]
+        return Matrix(outputs, inputs, absent, encoding, scheme.group or inputs, not scheme.symmetric)
 
     def matrix(self, store: TensorStore, module: str, outputs: int, inputs: int) -> Matrix | None:
         if (stored := store.peek(f"{module}.weight")) and stored.dtype in FLOATS:
             return None
-        named = [item for item, targets in zip(self._schemes, self._targets, strict=True) if targets(module)]
-        scheme = next(iter(named or [item for item in self._schemes if "Linear" in item.targets]), self._schemes[0])
+        scheme = self._scheme_of(module) or self._schemes[0]
         if scheme.symmetric:
             store.dismiss(f"{module}.weight_zero_point")
-        if scheme.is_float:
+        if not scheme.is_float:
+            return _integer_matrix(store, module, outputs, inputs, scheme)
+        if scheme.bits == 8:
             return fp8_matrix(store, module, outputs, inputs, scheme.block)
-        return _integer_matrix(store, module, outputs, inputs, scheme)
+        names = f"{module}.weight_packed", f"{module}.weight_scale"
+        if scheme.group == 32:
+            return fp4.mxfp4_matrix(store, names, outputs, inputs)
+        return fp4.nvfp4_matrix(store, (*names, f"{module}.weight_global_scale"), outputs, inputs, divides=True)

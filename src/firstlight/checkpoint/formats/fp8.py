@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from firstlight.checkpoint.files import Json
-from firstlight.checkpoint.formats.base import Format, unsupported
+from firstlight.checkpoint.formats.base import Format, absent, unsupported
 from firstlight.checkpoint.store import FLOATS, TensorStore
 from firstlight.ir.weights import GROUP_UNIT, Codes, Encoding, Matrix
 
@@ -62,5 +62,5 @@ class Fp8(Format):
     def matrix(self, store: TensorStore, module: str, outputs: int, inputs: int) -> Matrix | None:
         return fp8_matrix(store, module, outputs, inputs, self._block)
 
-    def encoding(self, inputs: int) -> tuple[Encoding, int]:
-        return Encoding.FP8, self._block[1] if self._block else inputs
+    def declared(self, module: str, outputs: int, inputs: int) -> Matrix:
+        return Matrix(outputs, inputs, absent, Encoding.FP8, self._block[1] if self._block else inputs)

@@ -6,6 +6,7 @@ import numpy as np
 
 from firstlight.checkpoint.formats.base import unsupported
 from firstlight.checkpoint.store import TensorStore
+from firstlight.ir.blocks import dense_format, dense_rows, integer_scheme, pack_codes
 from firstlight.ir.floats import Array
 from firstlight.ir.weights import GROUP_UNIT, Encoding, Matrix, unpack_nibbles
 
@@ -14,7 +15,7 @@ ENCODINGS = {4: Encoding.INT4, 8: Encoding.INT8}
 
 
 def checked_bits(bits: object, method: str) -> int:
-    if type(bits) is not int or bits not in ENCODINGS:
+    if type(bits) is not int or bits not in (2, 3, 4, 8):
         raise unsupported(f"{bits}-bit {method}")
     return bits
 
@@ -35,7 +36,11 @@ def group_title(bits: int, group: int) -> str:
 def unpack(words: Array, bits: int) -> Array:
     """Each row's unsigned codes, lowest bits first."""
     codes = np.ascontiguousarray(words).view(np.uint8)
-    return codes if bits == 8 else unpack_nibbles(codes)
+    if bits >= 4:
+        return codes if bits == 8 else unpack_nibbles(codes)
+    eights = sum(codes[:, at::bits].astype(np.uint32) << 8 * at for at in range(bits))  # eight codes in `bits` bytes
+    places = [np.asarray(eights >> bits * at & (1 << bits) - 1, np.uint8) for at in range(8)]
+    return np.stack(places, axis=-1).reshape(len(codes), -1)
 
 
 def centred(zeros: Array, bits: int) -> Array:
@@ -43,9 +48,27 @@ def centred(zeros: Array, bits: int) -> Array:
 
 
 def as_values(words: Array, bits: int, inputs: int) -> Array:
-    """Words of unsigned codes along the inputs, as Codes holds them."""
-    codes = np.ascontiguousarray(words).view(np.uint8)
-    return codes if bits == 4 else (codes[:, :inputs] ^ 0x80).view(np.int8)
+    """Words of unsigned codes along the inputs, as Codes holds them: INT4 for 4 bits, and else INT8."""
+    if bits == 4:
+        return np.ascontiguousarray(words).view(np.uint8)
+    return (unpack(words, bits)[:, :inputs] - np.uint8(1 << bits - 1)).view(np.int8)
+
+
+def narrowed(matrix: Matrix, bits: int) -> Matrix:
+    """Codes of 2 or 3 bits, which were read as INT8, in their own width again."""
+    if bits in ENCODINGS:
+        return matrix
+    scheme = integer_scheme(bits, matrix.group, matrix.has_zeros)
+
+    def read() -> Array:
+        codes = matrix.read()
+        assert codes.scales is not None
+        mins = [] if codes.zeros is None else [codes.zeros * codes.scales]
+        packed = pack_codes(scheme, (codes.values + scheme.bias).view(np.uint8))
+        return dense_rows(scheme, packed, [codes.scales, *mins])
+
+    blocks = Matrix.of_blocks(matrix.outputs, matrix.inputs, dense_format(scheme, matrix.inputs), read)
+    return dataclasses.replace(blocks, order=matrix.order)
 
 
 def sorted_by_group(matrix: Matrix, store: TensorStore, name: str) -> Matrix:

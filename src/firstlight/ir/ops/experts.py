@@ -11,10 +11,18 @@ from firstlight.ir.evaluation import Evaluation
 from firstlight.ir.examples import random_matrix, random_vector
 from firstlight.ir.floats import Array
 from firstlight.ir.ops.base import Op, Scratch, Shape
-from firstlight.ir.ops.linear import LAYOUTS, layout_of, product_scratch, product_slot, project, random_projection
+from firstlight.ir.ops.linear import (
+    LAYOUTS,
+    layout_of,
+    product_scratch,
+    product_slot,
+    project,
+    random_projection,
+    staging_bytes,
+)
 from firstlight.ir.ops.rows import Slice
 from firstlight.ir.values import Value
-from firstlight.ir.weights import Projection, Projections, Vector
+from firstlight.ir.weights import Matrix, Projection, Projections, Vector
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +73,7 @@ class Route(Op):
 class Experts(Op):
     """The weighted sum of down(activation(gate x, up x)) over each row's routes, plus the residual.
 
-    x is in the compute type, and `out` is float32. Every matrix has one encoding.
+    x is in the compute type, and `out` is float32.
     """
 
     name = "experts"
@@ -74,6 +82,7 @@ class Experts(Op):
     shapes = (
         *(layout | {"zeros": True, "residual": True} for layout in LAYOUTS),
         {"activation": "clamped_swiglu", "bias": True},
+        {"bias": True, "up": LAYOUTS[-1], "down": LAYOUTS[-2]},
     )
     x: Value
     routes: Value
@@ -85,7 +94,13 @@ class Experts(Op):
 
     @property
     def slot(self) -> str:
-        return product_slot(self.name, self.ups.first.matrices[0].encoding)
+        gate, up, down = self._matrices
+        is_alike = gate.layout == up.layout and gate.encoding is down.encoding
+        return product_slot(self.name, gate.encoding) if is_alike else f"{self.name}_mixed"
+
+    @property
+    def _matrices(self) -> tuple[Matrix, ...]:
+        return self.ups.first.matrices + self.downs.first.matrices
 
     @property
     def chosen(self) -> int:
@@ -102,13 +117,17 @@ class Experts(Op):
     def scratch(self, rows: int) -> Scratch:
         """Each row's copy, inner values and result, for each of its experts."""
         width, inner = self.x.width, self.ups.first.outputs
-        pairs = rows * self.chosen * (6 * width + 2 * inner + 640)
+        halves = 8 * (inner + 16) * (len(self.ups.first.halves) - 1)
+        pairs = rows * self.chosen * (6 * width + 2 * inner + 640 + halves + max(map(staging_bytes, self._matrices)))
         return Scratch(pairs + 8 * self.ups.count + 8, product_scratch(max(width, inner)))
 
     @property
     def shape(self) -> Shape:
         """The products are those of Linear, so only the sizes' ragged ends are kept."""
-        return layout_of(self.ups.first.matrices[0]) | {
+        gate, up, down = map(layout_of, self._matrices)
+        return gate | {
+            "up": None if up == gate else up,
+            "down": None if down == gate else down,
             "width": 128 + self.x.width % 128,
             "inner": 128 + self.ups.first.outputs % 128,
             "chosen": min(3, self.chosen),
@@ -126,22 +145,27 @@ class Experts(Op):
         experts: int = 4,
         chosen: int = 2,
         *,
-        encoding: str = "float",
+        encoding: str | Shape = "float",
         group: int = 0,
         zeros: bool = False,
+        up: Shape | None = None,
+        down: Shape | None = None,
         activation: str = "silu",
         bias: bool = False,
         residual: bool = False,
     ) -> list[Op]:
-        def each(count: int, outputs: int, inputs: int) -> Projections:
+        """`up` and `down` are the layouts of those matrices, where they are not the gate's."""
+        gate: Shape = {"encoding": encoding, "group": group, "zeros": zeros}
+
+        def each(outputs: int, inputs: int, *layouts: Shape) -> Projections:
             def one() -> Projection:
-                matrices = [random_matrix(random, outputs, inputs, encoding, group, zeros) for _ in range(count)]
-                return random_projection(random, matrices, bias, gated=count == 2)
+                matrices = [random_matrix(random, outputs, inputs, **layout) for layout in layouts]
+                return random_projection(random, matrices, bias, gated=len(layouts) == 2)
 
             return Projections.of([one() for _ in range(experts)])
 
         x, routes, added = Value(width, False), Value(2 * chosen), Value(width) if residual else None
-        weights = each(2, inner, width), each(1, width, inner)
+        weights = each(inner, width, gate, up or gate), each(width, inner, down or gate)
         return [cls(x, routes, *weights, Activation.named(activation), Value(width), added)]
 
     def adapt(self, batch: Batch, random: Generator) -> None:

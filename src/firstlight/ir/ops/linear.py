@@ -8,6 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from firstlight.ir.activations import IDENTITY, Activation
+from firstlight.ir.blocks import MXFP4, Grid, Number, Scheme, nvfp4
 from firstlight.ir.evaluation import Evaluation
 from firstlight.ir.examples import random_matrix, random_vector
 from firstlight.ir.floats import Array, quantize_float8
@@ -16,8 +17,10 @@ from firstlight.ir.ops.sample import Sample
 from firstlight.ir.values import Value
 from firstlight.ir.weights import Codes, Encoding, Matrix, Projection
 
-LAYOUTS = [{"encoding": encoding.value, "group": 128} for encoding in Encoding]
-LAYOUTS.append({"encoding": "fp8", "group": 0})
+_SCALES = Grid(Number.INT8, 32), Grid(Number.FLOAT16, 256)
+SCHEMES = (MXFP4, nvfp4(4096), Scheme(5, _SCALES, mins=_SCALES))
+LAYOUTS: list[Shape] = [{"encoding": name, "group": 128} for name in ("float", "fp8", "int8", "int4")]
+LAYOUTS += [{"encoding": "fp8", "group": 0}, *({"encoding": scheme.to_json()} for scheme in SCHEMES)]
 ENDINGS: list[Shape] = [
     {},
     {"outputs": [80, 80], "zeros": True, "bias": True, "residual": True},
@@ -32,12 +35,19 @@ def product_slot(name: str, encoding: Encoding) -> str:
 
 def layout_of(matrix: Matrix) -> Shape:
     """The arguments with which `random_matrix` makes weights stored like these."""
+    if matrix.blocks:
+        return {"encoding": matrix.blocks.scheme.to_json()}
     return {"encoding": matrix.encoding.value, "group": matrix.group * (matrix.groups > 1), "zeros": matrix.has_zeros}
 
 
 def product_scratch(inputs: int) -> int:
     """A native thread's sums, a decoded panel, and a block of inputs widened in chunks of 256 to 1,024."""
     return (256 << 10) + 4160 * (400 + 54 * (inputs // 256 + 1))
+
+
+def staging_bytes(matrix: Matrix) -> int:
+    """For a row of inputs, rounded for a native product with integers."""
+    return 0 if matrix.encoding in (Encoding.FLOAT, Encoding.FP8) else -(-matrix.inputs // 256) * (512 + 384)
 
 
 def project(x: Array, projection: Projection, activation: Activation) -> Array:
@@ -88,7 +98,7 @@ class Linear(Op):
 
     def scratch(self, rows: int) -> Scratch:
         bounds = self.out.width + 8 * self.x.width + 4096 if self.projection.screened else 0
-        return Scratch(bounds, product_scratch(self.x.width))
+        return Scratch(bounds + rows * staging_bytes(self.projection.matrices[0]), product_scratch(self.x.width))
 
     @property
     def shape(self) -> Shape:
@@ -110,7 +120,7 @@ class Linear(Op):
         inputs: int = 320,
         outputs: Sequence[int] = (80,),
         *,
-        encoding: str = "float",
+        encoding: str | Shape = "float",
         group: int = 0,
         zeros: bool = False,
         bias: bool = False,

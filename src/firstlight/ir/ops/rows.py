@@ -10,6 +10,7 @@ from firstlight.ir.evaluation import Evaluation
 from firstlight.ir.examples import random_matrix
 from firstlight.ir.floats import Array
 from firstlight.ir.ops.base import Op, Shape
+from firstlight.ir.ops.linear import LAYOUTS, layout_of
 from firstlight.ir.values import Value
 from firstlight.ir.weights import Matrix, Vector
 
@@ -19,6 +20,7 @@ class Embed(Op):
     """The table's `tokens` rows start at `first_token`. Any other token gives zeros."""
 
     name = "embed"
+    shapes = ({}, LAYOUTS[-1])
     table: Matrix
     first_token: int
     tokens: int
@@ -31,11 +33,11 @@ class Embed(Op):
 
     @property
     def shape(self) -> Shape:
-        return {"width": self.out.width}
+        return {"width": self.out.width, "encoding": layout_of(self.table)["encoding"]}
 
     @classmethod
-    def example(cls, random: Generator, width: int = 72) -> list[Op]:
-        return [cls(random_matrix(random, 77, width), 5, 77, Value(width))]
+    def example(cls, random: Generator, width: int = 72, encoding: str | Shape = "float") -> list[Op]:
+        return [cls(random_matrix(random, 77, width, encoding), 5, 77, Value(width))]
 
     def adapt(self, batch: Batch, random: Generator) -> None:
         batch.tokens[:] = random.integers(0, self.tokens + 2 * self.first_token, len(batch.tokens))

@@ -57,10 +57,17 @@ class Network(Decoder):
             return gated_mlp(
                 layer.mlp, x, config.count("intermediate_size"), self.function, config.get("mlp_bias", False)
             )
-        inner = Features(config.count("shared_intermediate_size", 1024))
-        gate, up = linears(layer.shared_mlp.input_linear, x, inner, inner)
-        shared = linear(layer.shared_mlp.output_linear, gate.apply(self.function) * up, self.hidden)
-        return shared + self.sparse(layer.block_sparse_moe, x, self.mixture) if self.mixture else shared
+        if self.mixture is None:
+            return self.shared(layer.shared_mlp, x)
+        sparse = self.sparse(layer.block_sparse_moe, x, self.mixture)
+        return sparse if config.get("shared_intermediate_size", 1) == 0 else self.shared(layer.shared_mlp, x) + sparse
+
+    def shared(self, mlp: Module, x: Tensor) -> Tensor:
+        inner = self.config.count("shared_intermediate_size", 1024)
+        if mlp.builder.weights.has(mlp.gate_proj.weight.path):  # GGUF has the two halves apart
+            return gated_mlp(mlp, x, inner, self.function)
+        gate, up = linears(mlp.input_linear, x, Features(inner), Features(inner))
+        return linear(mlp.output_linear, gate.apply(self.function) * up, self.hidden)
 
     def sparse(self, block: Module, x: Tensor, mixture: Mixture) -> Tensor:
         if block.builder.weights.has(block.router.weight.path):  # the names that transformers 5 has in memory

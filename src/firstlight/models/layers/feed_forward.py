@@ -80,9 +80,8 @@ def experts(module: Module, x: Tensor, routes: Tensor, mixture: Mixture) -> Tens
     downs = Projections(mixture.experts, lambda number: expert(number)[1])
     # A model is always built whole before it is built for a rank, so checking every expert once is enough.
     checked = range(mixture.experts if x.builder.weights.is_stored and x.builder.ranks == 1 else 1)
-    layouts = [{matrix.layout for number in checked for matrix in expert(number)[side].matrices} for side in (0, 1)]
-    first, last = ups.first.matrices[0], downs.first.matrices[0]
-    if any(len(found) > 1 for found in layouts) or first.encoding != last.encoding or first.order or last.order:
+    matrices = [[matrix for side in expert(number) for matrix in side.matrices] for number in checked]
+    if len({tuple(matrix.layout for matrix in own) for own in matrices}) > 1 or any(item.order for item in matrices[0]):
         raise unsupported(f"experts that are not all quantized alike, or have desc_act, in {module.path}")
     rounded = x.builder.product_input(x.value)
     return x.then(lambda out: ops.Experts(rounded, routes.value, ups, downs, mixture.activation, out)).summed()

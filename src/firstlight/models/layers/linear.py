@@ -14,10 +14,7 @@ from firstlight.models.layers.tensor import Tensor
 
 
 def _stored(module: Module, outputs: int, inputs: int, transposed: bool) -> Matrix:
-    weights = module.builder.weights
-    if transposed:
-        return weights.table(module.weight.path, inputs, outputs).transposed()
-    return weights.linear(module.path, outputs, inputs)
+    return module.builder.weights.linear(module.path, outputs, inputs, transposed)
 
 
 def _finished(builder: Builder, matrix: Matrix, precise: bool) -> Matrix:
@@ -64,7 +61,7 @@ def row_parallel(
 ) -> Projection:
     """This rank's inputs of a matrix. The ranks' results are to be summed, so only the first has the bias."""
     builder, matrix = module.builder, _stored(module, outputs, split.count * split.size, transposed)
-    if matrix.order and builder.ranks > 1:
+    if builder.ranks > 1 and matrix.is_scattered:
         message = "This checkpoint scatters each group's weights (desc_act), so its layers cannot be split."
         raise StartError(Cause.TENSOR_PARALLEL_INDIVISIBLE, message, "split by layers, with --pipeline-parallel-size")
     biases = (module.bias.vector(outputs),) if bias and builder.rank == 0 else ()
@@ -96,6 +93,6 @@ def linears(module: Module, x: Tensor, *splits: Split, bias: bool = False, inter
 def embedding(module: Module, vocabulary: int, width: int) -> Tensor:
     builder = module.builder
     tokens, out = builder.own(Features(vocabulary)), Value(width)
-    table = builder.tables[module.path] = builder.weights.table(module.weight.path, vocabulary, width).rows(tokens)
+    table = builder.tables[module.path] = builder.weights.embedding(module.path, vocabulary, width).rows(tokens)
     builder.emit(ops.Embed(table, tokens.start, len(tokens), out))
     return Tensor(builder, out).summed()

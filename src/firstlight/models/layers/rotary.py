@@ -88,6 +88,11 @@ def read_rotary(
             return Rotary(base / rope.positive("factor"), int(positions * rope.positive("factor")))
         case "proportional":  # pairs span the whole head, and the slow ones stand still
             return Rotary(base * (np.arange(len(base)) < turning // 2) / rope.positive("factor", 1), positions)
+        case "factors":  # how GGUF has llama3's rope: a divisor for each frequency
+            factors = np.array(rope.optional("factors", list[float]))
+            if factors.shape != base.shape or not (factors > 0).all():
+                raise rope.invalid("factors", f"{len(base)} positive numbers are needed")
+            return Rotary(base / factors, positions)
         case "llama3":
             return _llama3(rope, base, positions)
         case "yarn":

@@ -3,10 +3,9 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 from firstlight.checkpoint.config import Config
-from firstlight.checkpoint.files import Json, read_json
+from firstlight.checkpoint.files import Json
 from firstlight.errors import Cause, StartError
 from firstlight.ir.activations import Function
 from firstlight.ir.state import MAX_HEAD_DIM
@@ -87,12 +86,9 @@ def _apply(vision: Vision, settings: Config) -> Vision:
     return dataclasses.replace(vision, min_pixels=least, max_pixels=most, **scaling)  # type: ignore[arg-type]
 
 
-def with_processor(vision: Vision, folder: Path, overrides: Json) -> Vision:
+def with_processor(vision: Vision, stored: Config, overrides: Json) -> Vision:
     """`overrides` is the value of --mm-processor-kwargs."""
-    newer = Config(read_json(folder / "processor_config.json", optional=True)).section("image_processor")
-    vision = _apply(
-        vision, newer if newer.values else Config(read_json(folder / "preprocessor_config.json", optional=True))
-    )
+    vision = _apply(vision, stored)
     fix = f"use only these: {', '.join(OVERRIDABLE)}"
     if unknown := sorted(overrides.keys() - {*OVERRIDABLE, *FOR_VIDEO}):
         raise StartError(

@@ -1,15 +1,11 @@
-// out = in x weightsT, with bias, activation, gate or residual applied while the sums are still in L1.
+// A product with BF16 or FP8 weights.
 // A task is a block of rows against a panel of up to four strips, taken one chunk of the depth at a time.
 #pragma once
 
-constexpr int DIRECT_ROWS = TILE_ROWS < 4 ? TILE_ROWS : 4;  // up to here, quantized weights decode inside the tile
-constexpr int MAX_BLOCK_ROWS = 384;
+constexpr int DIRECT_ROWS = TILE_ROWS < 4 ? TILE_ROWS : 4;  // up to here, FP8 weights decode inside the tile
 constexpr int MAX_CHUNK = 1024;
-constexpr int BLOCK_INPUT_BYTES = 400 << 10;  // so that a block's inputs stay in L2 beside the weights
-constexpr int FEW_ROWS = 48;                  // up to here memory is the limit, and short chunks keep it flowing
+constexpr int FEW_ROWS = 48;  // up to here memory is the limit, and short chunks keep it flowing
 constexpr int SHORT_CHUNK = 256;
-constexpr int STREAM_LEAD = 5 << 10;  // how far a lone tile prefetches
-constexpr int PITCH = PANEL_STRIPS * LINE;
 // Inputs that need widening are staged chunk by chunk, at a stride that the compiler knows: with sixteen registers
 // it has none to spare for addresses.
 constexpr bool WIDENS_INPUTS = sizeof(Input) != sizeof(Bf16);
@@ -24,6 +20,8 @@ struct LinearScratch {
   alignas(64) float sums[MAX_BLOCK_ROWS][PANEL];
   alignas(64) uint8_t widened[panel_bytes<Bf16Weights>(MAX_CHUNK)];
   alignas(64) const void* staged_block;  // the inputs that follow this struct, where they need widening
+
+  void forget_inputs() { staged_block = nullptr; }
 };
 
 // One tile's pass over one chunk.
@@ -101,9 +99,14 @@ void widen_chunk(uint8_t* to, const uint8_t* from, int64_t depth, int64_t strips
 }
 
 template <class Format>
-class Product {
+class FloatProduct {
  public:
-  Product(const FlLinear& op, int64_t rows, int threads) : op_(op), matrix_(op.projection.matrix), rows_(rows) {
+  using Scratch = LinearScratch;
+  static constexpr bool KEEPS_INPUTS = WIDENS_INPUTS;
+
+  FloatProduct(const FlLinear& op, int64_t rows, int threads, const QuantizedInputs&) : FloatProduct(op, rows, threads) {}
+
+  FloatProduct(const FlLinear& op, int64_t rows, int threads) : op_(op), matrix_(op.projection.matrix), rows_(rows) {
     groups_ = divide_up(matrix_.depth, matrix_.group);
     const int64_t fit = BLOCK_INPUT_BYTES / (matrix_.depth * static_cast<int64_t>(sizeof(Input)));
     blocks_ = divide_up(rows, larger(FEW_ROWS, smaller(fit, MAX_BLOCK_ROWS)) / TILE_ROWS * TILE_ROWS);
@@ -132,8 +135,6 @@ class Product {
     const int64_t first_strip = task % columns_ * task_strips_, strips = smaller(task_strips_, matrix_.strips - first_strip);
     const int64_t panel = first_strip / PANEL_STRIPS, within = first_strip % PANEL_STRIPS;
     const int64_t tiles = divide_up(rows, TILE_ROWS);
-    if (IS_QUANTIZED && matrix_.offsets)
-      for (int64_t line = 0; line < groups_ * PANEL_STRIPS; ++line) prefetch(address_of(matrix_.offsets + panel * groups_ * PANEL) + line * LINE);
     const bool widens = IS_QUANTIZED && rows > DIRECT_ROWS;
 
     Pass pass;
@@ -158,12 +159,13 @@ class Product {
         const int64_t height = divide_up(rows - row, tiles - tile);
         pass.inputs = inputs + row * pass.input_stride;
         pass.sums = scratch.sums[chunk_ >= matrix_.depth ? 0 : row];
-        if (is_last) prefetch_outputs(first_row + row, height, first_strip, strips);
+        const Patch patch{first_row + row, height, first_strip, strips};
+        if (is_last) prefetch_outputs(op_, patch);
         if (IS_QUANTIZED && !widens)
           run_tiles<Format, IS_QUANTIZED ? DIRECT_ROWS : TILE_ROWS>(pass, height, strips);
         else
           run_tiles<Bf16Weights, TILE_ROWS>(pass, height, strips);
-        if (is_last) finish(pass.sums, first_row + row, height, first_strip, strips);
+        if (is_last) write_outputs(op_, patch, pass.sums, Format::GAIN, groups_ == 1 ? matrix_.scales : nullptr);
         row += height;
       }
     }
@@ -183,92 +185,8 @@ class Product {
     return staged;
   }
 
-  void prefetch_outputs(int64_t first_row, int64_t rows, int64_t first_strip, int64_t strips) const {
-    const int64_t bytes = FL_STRIP * (op_.out.is_float ? 4 : op_.projection.gated ? 1 : 2);
-    for (int64_t row = first_row; row < first_row + rows; ++row)
-      for (int64_t at = 0; at < strips * bytes; at += LINE)
-        prefetch(address_of(row_of<uint8_t>(op_.out, row)) + first_strip * bytes + at);
-  }
-
-  // What the zero points add to a row: each group's offsets, times the sum of the group's inputs.
-  void find_shifts(float* shifts, int64_t row, int64_t first, int64_t count) const {
-    const Bf16* inputs = row_of<Bf16>(op_.x, row);
-    const float* offsets = matrix_.offsets + first / PANEL * groups_ * PANEL + first % PANEL;
-    for (int64_t column = 0; column < count; column += LANES) store(shifts + column, Floats{});
-    for (int64_t at = 0; at < matrix_.depth; offsets += PANEL) {
-      const int64_t end = smaller(matrix_.depth, at + matrix_.group);
-      Floats lanes{};
-      for (; at + LANES <= end; at += LANES) lanes += widen(load<Halves>(inputs + at));
-      float total = sum_of(lanes);
-      for (; at < end; ++at) total += widen(inputs[at]);
-      for (int64_t column = 0; column < count; column += LANES)
-        store(shifts + column, multiply_add(load<Floats>(offsets + column), splat(total), load<Floats>(shifts + column)));
-    }
-  }
-
-  void finish(const float* sums, int64_t first_row, int64_t rows, int64_t first_strip, int64_t strips) const {
-    const int64_t first = first_strip * FL_STRIP, count = strips * FL_STRIP;
-    const float* scales = matrix_.scales && groups_ == 1 ? matrix_.scales + first : nullptr;
-    const float* bias = op_.projection.bias ? op_.projection.bias + first : nullptr;
-    const bool has_zeros = IS_QUANTIZED && matrix_.offsets;
-    const FlActivation activation = op_.activation;
-    alignas(64) float shifts[PANEL] = {};
-    for (int64_t row = first_row; row < first_row + rows; ++row, sums += PANEL) {
-      if (has_zeros) find_shifts(shifts, row, first, count);
-      const auto value = [&](int64_t column) INLINE_LAMBDA {
-        Floats sum = load<Floats>(sums + column) * Format::GAIN;
-        if (scales) sum *= load<Floats>(scales + column);
-        if (has_zeros) sum += load<Floats>(shifts + column);
-        return bias ? sum + load<Floats>(bias + column) : sum;
-      };
-      if (op_.out.is_float) {
-        float* out = row_of<float>(op_.out, row) + first;
-        const float* residual = op_.residual.data ? row_of<float>(op_.residual, row) + first : nullptr;
-        for (int64_t column = 0; column < count; column += LANES)
-          store(out + column, residual ? load<Floats>(residual + column) + value(column) : value(column));
-      } else if (op_.projection.gated) {
-        Bf16* out = row_of<Bf16>(op_.out, row) + first / 2;
-        for (int64_t column = 0; column < count / 2; column += LANES) {
-          const int64_t gate = column + column / FL_STRIP * FL_STRIP;
-          store_values(out + column, gated(activation, value(gate), value(gate + FL_STRIP)));
-        }
-      } else {
-        Bf16* out = row_of<Bf16>(op_.out, row) + first;
-        for (int64_t column = 0; column < count; column += LANES) store_values(out + column, activate(activation, value(column)));
-      }
-    }
-  }
-
   const FlLinear& op_;
   const FlMatrix& matrix_;
   const int64_t rows_;
   int64_t groups_, blocks_, block_rows_, task_strips_, columns_, chunk_, lead_;
 };
-
-// Runs body(task, scratch) for each of `tasks` tasks of one or more products.
-template <class Body>
-void run_tasks(Pool& pool, int64_t tasks, size_t scratch_bytes, const Body& body) {
-  pool.reserve_private(scratch_bytes);
-  const auto scratch = [&](int thread) { return reinterpret_cast<LinearScratch*>(pool.private_scratch(thread)); };
-  if (WIDENS_INPUTS)
-    for (int thread = 0; thread < pool.threads(); ++thread) scratch(thread)->staged_block = nullptr;
-  parallel_for(pool, tasks, [&](int64_t task, int thread) { body(task, *scratch(thread)); });
-}
-
-template <class Body>
-INLINE void with_format(const FlMatrix& matrix, const Body& body) {
-  switch (matrix.encoding) {
-    case FL_FP8: return body(Fp8{});
-    case FL_INT8: return body(Int8{});
-    case FL_INT4: return body(Int4{});
-    default: return body(Bf16Weights{});
-  }
-}
-
-void whole_product(Pool& pool, const FlLinear& op, const FlBatch& batch) {
-  if (rows_of(op.x, batch) == 0) return;
-  with_format(op.projection.matrix, [&](auto format) {
-    const Product<decltype(format)> product(op, rows_of(op.x, batch), pool.threads());
-    run_tasks(pool, product.tasks(), product.scratch_bytes(), [&](int64_t task, LinearScratch& scratch) { product.run(task, scratch); });
-  });
-}

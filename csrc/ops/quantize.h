@@ -1,0 +1,107 @@
+// Rounds rows of inputs to bytes, for products with integer weights. Each run of a row has a scale of its own, so no
+// row depends on another. In one plane that is int8. Two planes hold 15 bits, which is all of a BF16 input unless it
+// is under a 64th of its run's largest.
+#pragma once
+
+struct RunFacts {
+  int32_t start;  // cancels the bias of the weights
+  float scale;
+  float sum;  // what a min is multiplied by
+};
+
+constexpr int MOST_RUNS = CHUNK / LEAST_RUN;
+
+// Chunk after chunk, each with all the rows: codes as [rows][planes][CHUNK], and facts as [rows][MOST_RUNS].
+class QuantizedInputs {
+ public:
+  static int64_t bytes(const FlProjection& projection, int64_t rows) {
+    return projection.matrix.blocks ? divide_up(projection.matrix.depth, CHUNK) * rows * row_bytes(projection.planes) : 0;
+  }
+
+  // For float weights this does nothing.
+  QuantizedInputs(Pool& pool, const FlBuffer& x, const FlProjection& projection, int64_t rows, uint8_t* memory)
+      : memory_(memory), rows_(rows), planes_(projection.planes) {
+    const FlBlocks* blocks = projection.matrix.blocks;
+    if (!blocks) return;
+    const auto round = planes_ == 1 ? round_for<1>(blocks->run) : round_for<2>(blocks->run);
+    for_each_row(pool, rows, [&](int64_t row) {
+      for (int64_t at = 0; at < projection.matrix.depth; at += CHUNK) {
+        const Bf16* values = row_of<Bf16>(x, row) + at;
+        Bf16 padded[CHUNK];
+        if (x.width - at < CHUNK) {
+          __builtin_memset(padded, 0, sizeof padded);
+          values = static_cast<Bf16*>(__builtin_memcpy(padded, values, (x.width - at) * sizeof(Bf16)));
+        }
+        round(values, bias_of(*blocks), blocks->adds_mins ? 1 : -1, codes(row, at), facts(row, at));
+      }
+    });
+  }
+
+  QuantizedInputs from_row(int64_t first) const {
+    QuantizedInputs later = *this;
+    later.first_ = first;
+    return later;
+  }
+
+  uint8_t* codes(int64_t row, int64_t at) const { return chunk(at) + (first_ + row) * planes_ * CHUNK; }
+  RunFacts* facts(int64_t row, int64_t at) const { return reinterpret_cast<RunFacts*>(chunk(at) + rows_ * planes_ * CHUNK) + (first_ + row) * MOST_RUNS; }
+
+ private:
+  using Round = void (*)(const Bf16*, int32_t, float, uint8_t*, RunFacts*);
+
+  static int64_t row_bytes(int64_t planes) { return planes * CHUNK + MOST_RUNS * sizeof(RunFacts); }
+  uint8_t* chunk(int64_t at) const { return memory_ + at / CHUNK * rows_ * row_bytes(planes_); }
+
+  template <int PLANES>
+  static Round round_for(int64_t run) {
+    return run == 32 ? round_chunk<PLANES, 32> : run == 16 ? round_chunk<PLANES, 16> : round_chunk<PLANES, 8>;
+  }
+
+  // Gives every lane the result for its group of WIDTH lanes.
+  template <int WIDTH, class Combine>
+  static INLINE Ints across(Ints values, const Combine& combine) {
+    if constexpr (WIDTH == 1) {
+      return values;
+    } else {
+      Ints partner;
+      UNROLL for (int lane = 0; lane < LANES; ++lane) partner[lane] = values[lane ^ WIDTH / 2];
+      return across<WIDTH / 2>(combine(values, partner), combine);
+    }
+  }
+
+  // A lane takes a pair of inputs, so that a run of 32 is one vector of 512 bits.
+  template <int PLANES, int RUN>
+  static void round_chunk(const Bf16* values, int32_t bias, float sign, uint8_t* codes, RunFacts* facts) {
+    constexpr int VECTORS = RUN > 2 * LANES ? RUN / (2 * LANES) : 1, WIDTH = RUN / 2 / VECTORS;
+    const auto most = [](Ints a, Ints b) INLINE_LAMBDA { return a > b ? a : b; };
+    for (int first = 0; first < CHUNK; first += VECTORS * 2 * LANES) {
+      Words pairs[VECTORS][2];
+      Ints peak{}, sum{};
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+        const Words both = load<Words>(values + first + vector * 2 * LANES);
+        pairs[vector][0] = both << 16, pairs[vector][1] = both & 0xffff0000;
+        peak = most(peak, most((Ints)(pairs[vector][0] & 0x7fffffff), (Ints)(pairs[vector][1] & 0x7fffffff)));
+      }
+      // As integers, NaN and infinity are the largest, so they reach the scale and then every output.
+      peak = most(across<WIDTH>(peak, most), (Ints)splat(0x1p-100f));
+      const Floats scale = PLANES == 1 ? (Floats)peak * (1.0f / 127) : (Floats)(peak & 0x7f800000) * 0x1p-13f, inverse = 1 / scale;
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+        Words planes[2] = {};
+        UNROLL for (int half = 0; half < 2; ++half) {
+          const Ints whole = (Ints)((Words)((Floats)pairs[vector][half] * inverse + 0x1.8p23f) << 16) >> 16;
+          const Ints high = PLANES == 1 ? whole : whole / 128;  // towards zero, so that no byte is -128
+          planes[0] |= ((Words)high & 255) << 8 * half, planes[1] |= ((Words)(whole - high * 128) & 255) << 8 * half;
+          sum += whole;
+        }
+        UNROLL for (int plane = 0; plane < PLANES; ++plane)
+          store(codes + plane * CHUNK + first + vector * 2 * LANES, __builtin_convertvector(planes[plane], Halves));
+      }
+      sum = across<WIDTH>(sum, [](Ints a, Ints b) INLINE_LAMBDA { return a + b; });
+      UNROLL for (int lane = 0; lane < LANES; lane += WIDTH)
+        *facts++ = {-bias * sum[lane], scale[lane], sign * scale[lane] * static_cast<float>(sum[lane])};
+    }
+  }
+
+  uint8_t* memory_;
+  int64_t rows_, planes_, first_ = 0;
+};

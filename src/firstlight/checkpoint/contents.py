@@ -1,0 +1,73 @@
+"""A checkpoint's weights and small files, whether it is a folder or a GGUF file."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from firstlight.checkpoint.config import Config
+from firstlight.checkpoint.files import Json, read_json, read_text
+from firstlight.checkpoint.formats import find_format
+from firstlight.checkpoint.gguf import vocabulary
+from firstlight.checkpoint.gguf.architectures import architecture_of
+from firstlight.checkpoint.gguf.header import read_whole
+from firstlight.checkpoint.gguf.projector import processor_settings
+from firstlight.checkpoint.gguf.weights import GgufWeights
+from firstlight.checkpoint.store import TensorStore
+from firstlight.checkpoint.tensors import read_headers
+from firstlight.checkpoint.weights import DeclaredWeights, StoredWeights, Weights
+from firstlight.errors import Cause, StartError
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """It is plain data, so another process can read the same model from it."""
+
+    path: Path  # a folder, or a GGUF file
+    config: Config
+    has_weights: bool = True
+    projector: Path | None = None  # the mmproj file
+
+    def weights(self, quantization: str | None) -> Weights:
+        """`quantization` is the value of --quantization."""
+        if not self.path.is_file():
+            found = find_format(self.path, self.config.values, quantization)
+            return (
+                StoredWeights(TensorStore(read_headers(self.path)), found)
+                if self.has_weights
+                else DeclaredWeights(found)
+            )
+        if quantization not in (None, "gguf"):
+            message = f"--quantization is {quantization}, but the checkpoint is a GGUF file."
+            raise StartError(Cause.QUANTIZATION_UNSUPPORTED, message, "drop --quantization: the checkpoint decides")
+        header, tower = read_whole(self.path), read_whole(self.projector) if self.projector else None
+        return GgufWeights(architecture_of(header), self.config, header, tower)
+
+    def generation_settings(self) -> Json:
+        if self.path.is_file():
+            return vocabulary.generation_settings(read_whole(self.path))
+        return read_json(self.path / "generation_config.json", optional=True)
+
+    def processor_settings(self) -> Config:
+        if self.projector:
+            return Config(processor_settings(read_whole(self.projector)), self.projector.name)
+        newer = Config(read_json(self.path / "processor_config.json", optional=True)).section("image_processor")
+        return newer if newer.values else Config(read_json(self.path / "preprocessor_config.json", optional=True))
+
+
+def read_tokenizer(path: Path) -> tuple[str, Json]:
+    """The text of tokenizer.json, and the settings that go with it."""
+    if path.is_file():
+        whole, settings = vocabulary.read_vocabulary(read_whole(path))
+        return json.dumps(whole, ensure_ascii=False, separators=(",", ":")), settings
+    file = path / "tokenizer.json"
+    if not file.exists() and not file.is_symlink():
+        raise StartError(
+            Cause.CHECKPOINT_CORRUPT,
+            f"{path} holds no tokenizer.json.",
+            "download the model's tokenizer files into that folder, or pass --tokenizer with the base model",
+            "if it has only tokenizer.model, load the tokenizer in transformers and save it again",
+        )
+    older, newer = (
+        read_json(path / f"{name}.json", optional=True) for name in ("special_tokens_map", "tokenizer_config")
+    )
+    return read_text(file), older | {key: value for key, value in newer.items() if value or key not in older}
