@@ -6,7 +6,6 @@ A case is SEQUENCES x NEW TOKENS @ TOKENS ALREADY CACHED.
 """
 
 import argparse
-import dataclasses
 import re
 import statistics
 import time
@@ -53,7 +52,8 @@ def profile(started: Started, case: str, seconds: float, draw: Draw, meter: Limi
     for _ in range(9 if sequences == new == 1 else 1):  # the output layer's int8 copy takes eight steps to make
         runner.step(batch)
     walls, rounds, began = [], [], time.perf_counter()
-    screened = not draw.temperature and screens(started.plan.kernels["linear"], sequences)
+    screened = not draw.temperature and screens(started.plan.kernels.get("linear"), sequences)
+    in_int8 = started.plan.devices.target.int8_inputs
     played = [op for op in program.ops if op.has_kernel]
     works = np.array([op_work(op, sequences, new, cached, screened) for op in played])
     labels = np.array([label(op) for op in played])
@@ -63,7 +63,8 @@ def profile(started: Started, case: str, seconds: float, draw: Draw, meter: Limi
         before = time.perf_counter()
         runner.step(batch)
         walls.append(time.perf_counter() - before)
-        limits = np.array(dataclasses.astuple(meter.read()))
+        read = meter.read()
+        limits = read.bytes_per_second, read.int8_ops_per_second if in_int8 else read.flops_per_second
         rounds.append([[spent[own].sum(), *works[own].sum(0) / spent[own].sum() / limits] for own in groups.values()])
     wall = statistics.median(walls)
     print(
@@ -94,7 +95,7 @@ def main() -> None:
     }
     started = start(resolve({"model": given.model, **settings}))
     draw = Draw(temperature=1, top_p=given.top_p) if given.top_p else Draw()
-    meter = LimitMeter(started.plan.devices.target.threads, started.plan.kernels["linear"])
+    meter = LimitMeter(started.plan.devices.target.threads, None if given.kernels == "cpu" else given.kernels)
     for case in given.cases:
         profile(started, case, given.seconds, draw, meter)
 

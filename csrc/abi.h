@@ -23,8 +23,10 @@ FL_EXPORT void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source
 // The same for blocks. In a panel, 32 inputs take one row of 64 words for each bit of a code: see ops/blocks.h.
 FL_EXPORT void fl_pack_blocks(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t source_stride, int64_t rows,
                               int64_t columns, int64_t first, int64_t spacing);
-// The machine's limits, for benchmarks. Both return how much they did: bytes read, and floating-point operations.
+// Whether a kernel set multiplies BF16 weights as 16-bit integers. If so, a packed matrix that is given is made into those.
+FL_EXPORT int64_t fl_shorten(void* pool, const void* kernels, const FlMatrix* matrix);
+// The machine's limits, for benchmarks. Both return how much they did: bytes read, and operations on floats or bytes.
 FL_EXPORT double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes);
-FL_EXPORT double fl_spin(void* pool, const void* kernels, int64_t rounds);
+FL_EXPORT double fl_spin(void* pool, const void* kernels, int64_t rounds, int64_t in_bytes);
 // Runs the ops in order, adding each one's time to `seconds` unless that is null. Returns 0, or 1 if out of memory.
 FL_EXPORT int64_t fl_play(void* pool, const FlOp* ops, int64_t count, const FlBatch* batch, double* seconds);

@@ -10,6 +10,8 @@ struct KernelSet {
   void (*run[FL_OP_KINDS])(Pool& pool, const void* arguments, const FlBatch& batch);
   double (*stream)(Pool& pool, const uint8_t* memory, int64_t bytes);
   double (*spin)(Pool& pool, int64_t rounds);
+  double (*spin_bytes)(Pool& pool, int64_t rounds);
+  void (*shorten)(Pool& pool, const FlMatrix& matrix);  // null unless the set multiplies BF16 weights as integers
 };
 
 template <class Arguments, void (*OP)(Pool&, const Arguments&, const FlBatch&)>
@@ -18,4 +20,4 @@ static void untyped(Pool& pool, const void* arguments, const FlBatch& batch) {
 }
 
 extern const KernelSet AVX512BF16_KERNELS, AVX512_KERNELS, AVX2_KERNELS, NEON_KERNELS, PLAIN_KERNELS;
-extern const KernelSet AVX512VNNI_KERNELS, AVXVNNI_KERNELS, I8MM_KERNELS, DOT_KERNELS;  // only for integer weights
+extern const KernelSet AMX_KERNELS, AVX512VNNI_KERNELS, AVXVNNI_KERNELS, I8MM_KERNELS, DOT_KERNELS;  // only for products

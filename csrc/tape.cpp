@@ -6,6 +6,7 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -13,6 +14,23 @@
 #include "kernel_set.h"
 
 int64_t fl_abi_version() { return FL_ABI_VERSION; }
+
+#ifdef HAS_AMX
+// Linux lets a process use the tiles only once it has asked.
+static bool may_use_tiles() {
+#if defined(AMX_STAND_INS)
+  return true;
+#elif defined(__linux__)
+  constexpr long ARCH_PRCTL = 158, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+  constexpr unsigned BF16_TILES_INT8 = 1 << 22 | 1 << 24 | 1 << 25;
+  unsigned facts[4] = {};
+  __get_cpuid_count(7, 0, &facts[0], &facts[1], &facts[2], &facts[3]);
+  return (facts[3] & BF16_TILES_INT8) == BF16_TILES_INT8 && syscall(ARCH_PRCTL, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+  return false;
+#endif
+}
+#endif
 
 const void* fl_kernels(const char* instruction_set) {
   const auto asked = [&](const char* name) { return std::strcmp(instruction_set, name) == 0; };
@@ -25,6 +43,9 @@ const void* fl_kernels(const char* instruction_set) {
   unsigned later[4] = {};
   __get_cpuid_count(7, 1, &later[0], &later[1], &later[2], &later[3]);
   const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+#ifdef HAS_AMX
+  if (asked("amx") && bf16 && may_use_tiles()) return &AMX_KERNELS;
+#endif
   if (asked("avx512bf16") && bf16) return &AVX512BF16_KERNELS;
   if (asked("avx512vnni") && vnni) return &AVX512VNNI_KERNELS;
   if (asked("avx512") && avx512) return &AVX512_KERNELS;
@@ -63,8 +84,16 @@ double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t
   return static_cast<const KernelSet*>(kernels)->stream(*static_cast<Pool*>(pool), memory, bytes);
 }
 
-double fl_spin(void* pool, const void* kernels, int64_t rounds) {
-  return static_cast<const KernelSet*>(kernels)->spin(*static_cast<Pool*>(pool), rounds);
+double fl_spin(void* pool, const void* kernels, int64_t rounds, int64_t in_bytes) {
+  const KernelSet& set = *static_cast<const KernelSet*>(kernels);
+  return (in_bytes ? set.spin_bytes : set.spin)(*static_cast<Pool*>(pool), rounds);
+}
+
+int64_t fl_shorten(void* pool, const void* kernels, const FlMatrix* matrix) {
+  const FlushDenormals flush;
+  const auto shorten = static_cast<const KernelSet*>(kernels)->shorten;
+  if (shorten && matrix) shorten(*static_cast<Pool*>(pool), *matrix);
+  return shorten != nullptr;
 }
 
 int64_t fl_play(void* pool, const FlOp* ops, int64_t count, const FlBatch* batch, double* seconds) {

@@ -6,7 +6,7 @@
 namespace {
 #include "../avx512/lanes.h"
 #include "../ops/float_products.h"
-#include "../ops/integers_only.h"
+#include "../ops/products_only.h"
 }  // namespace
 
 const KernelSet AVX512VNNI_KERNELS = KERNELS;

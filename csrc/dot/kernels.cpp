@@ -6,7 +6,7 @@
 namespace {
 #include "../neon/lanes.h"
 #include "../ops/float_products.h"
-#include "../ops/integers_only.h"
+#include "../ops/products_only.h"
 }  // namespace
 
 const KernelSet DOT_KERNELS = KERNELS;

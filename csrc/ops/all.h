@@ -4,11 +4,6 @@
 #include "math.h"
 #include "tile.h"
 #include "rowwise.h"
-#include "blocks.h"
-#include "quantize.h"
-#include "outputs.h"
-#include "integer_linear.h"
-#include "float_linear.h"
 #include "products.h"
 #include "experts.h"
 #include "route.h"
@@ -20,13 +15,9 @@
 #include "attention.h"
 #include "recurrent.h"
 #include "sample.h"
-#ifdef __AVX2__  // narrower vectors are bound by arithmetic, so reading less would gain them nothing
 #include "screen.h"
-#else
-constexpr auto run_linear = whole_product;
-#endif
 #include "limits.h"
 // clang-format on
 
 #define ENTRY(Arguments, kernel) untyped<Arguments, kernel>,
-constexpr KernelSet KERNELS = {{FL_EACH_OP(ENTRY)}, stream, spin};
+constexpr KernelSet KERNELS = {{FL_EACH_OP(ENTRY)}, stream, spin, spin_bytes, shorten};

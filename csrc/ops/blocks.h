@@ -94,7 +94,7 @@ class GridReader {
   INLINE const uint8_t* row_at(int64_t input) {
     constexpr int LINES = NUMBER == FL_GRID_FLOAT32 ? 4 : NUMBER == FL_GRID_FLOAT16 ? 2 : 1;
     if (input >= end_) row_ += pitch_, end_ += group_;
-    UNROLL for (int line = 0; line < LINES; ++line) prefetch(address_of(row_) + 24 * LINE + line * LINE);
+    UNROLL for (int line = 0; line < LINES; ++line) prefetch(address_of(row_) + 64 * LINE + line * LINE);
     return row_;
   }
 

@@ -10,7 +10,7 @@ class Mixture {
     const int64_t inner_stride = (round_up(inner * sizeof(Bf16), LINE) / LINE | 1) * LINE, half_stride = op.ups.ups ? strips * LINE : 0;
     int64_t staging = 0;
     for (const FlProjection* projection : {op.ups.each, op.ups.ups, op.downs.each})
-      if (projection) staging = larger(staging, QuantizedInputs::bytes(*projection, pairs));
+      if (projection) staging = larger(staging, StagedInputs::bytes(*projection, pairs));
     const int64_t row_bytes = op.x.stride + inner_stride + 2 * half_stride + op.out.stride;
     staging_ = pool.reserve_shared(staging + pairs * (row_bytes + sizeof(Pair)) + 2 * (experts_ + 1) * sizeof(int32_t));
     uint8_t* memory = staging_ + staging;
@@ -70,7 +70,7 @@ class Mixture {
 
   template <class Product>
   void multiply_as(const FlProjection* projections, const FlBuffer& in, const FlBuffer& out) {
-    const QuantizedInputs inputs(pool_, in, *projections, rows_ * chosen_, staging_);
+    const StagedInputs inputs(pool_, in, *projections, rows_ * chosen_, staging_);
     const int threads = static_cast<int>(divide_up(pool_.threads(), chosen_));
     const auto with_expert = [&](int64_t expert, const auto& use) {
       FlLinear own{in, projections[expert], out, op_.activation, {}};  // a float32 `out` takes no activation

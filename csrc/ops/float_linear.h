@@ -11,11 +11,6 @@ constexpr int SHORT_CHUNK = 256;
 constexpr bool WIDENS_INPUTS = sizeof(Input) != sizeof(Bf16);
 constexpr int STAGED_STRIDE = MAX_CHUNK + 16;
 
-template <class Format>
-constexpr int64_t panel_bytes(int64_t depth) {
-  return PANEL_STRIPS * strip_bytes<Format>(depth);
-}
-
 struct LinearScratch {
   alignas(64) float sums[MAX_BLOCK_ROWS][PANEL];
   alignas(64) uint8_t widened[panel_bytes<Bf16Weights>(MAX_CHUNK)];
@@ -104,18 +99,11 @@ class FloatProduct {
   using Scratch = LinearScratch;
   static constexpr bool KEEPS_INPUTS = WIDENS_INPUTS;
 
-  FloatProduct(const FlLinear& op, int64_t rows, int threads, const QuantizedInputs&) : FloatProduct(op, rows, threads) {}
+  FloatProduct(const FlLinear& op, int64_t rows, int threads, const StagedInputs&) : FloatProduct(op, rows, threads) {}
 
-  FloatProduct(const FlLinear& op, int64_t rows, int threads) : op_(op), matrix_(op.projection.matrix), rows_(rows) {
+  FloatProduct(const FlLinear& op, int64_t rows, int threads)
+      : op_(op), matrix_(op.projection.matrix), tasks_(op.projection, rows, threads, TILE_ROWS, sizeof(Input)) {
     groups_ = divide_up(matrix_.depth, matrix_.group);
-    const int64_t fit = BLOCK_INPUT_BYTES / (matrix_.depth * static_cast<int64_t>(sizeof(Input)));
-    blocks_ = divide_up(rows, larger(FEW_ROWS, smaller(fit, MAX_BLOCK_ROWS)) / TILE_ROWS * TILE_ROWS);
-    block_rows_ = round_up(divide_up(rows, blocks_), TILE_ROWS);
-    blocks_ = divide_up(rows, block_rows_);
-    // Panels are halved, or quartered, only where whole ones would leave threads idle.
-    for (task_strips_ = PANEL_STRIPS; task_strips_ > (op.projection.gated ? 2 : 1); task_strips_ /= 2)
-      if (blocks_ * divide_up(matrix_.strips, task_strips_) >= threads) break;
-    columns_ = divide_up(matrix_.strips, task_strips_);
     const bool one_tile = rows <= (IS_QUANTIZED ? DIRECT_ROWS : TILE_ROWS) && strips_at_once(rows) == PANEL_STRIPS;
     const int64_t wanted = one_tile || rows > FEW_ROWS ? MAX_CHUNK : SHORT_CHUNK;
     const int64_t unit = groups_ > 1 ? matrix_.group : 8;
@@ -124,15 +112,14 @@ class FloatProduct {
     lead_ = one_tile ? STREAM_LEAD : panel_bytes<Format>(chunk_);
   }
 
-  int64_t tasks() const { return blocks_ * columns_; }
+  int64_t tasks() const { return tasks_.count(); }
 
   size_t scratch_bytes() const {
-    return sizeof(LinearScratch) + WIDENS_INPUTS * divide_up(matrix_.depth, chunk_) * block_rows_ * STAGED_STRIDE * 4;
+    return sizeof(LinearScratch) + WIDENS_INPUTS * divide_up(matrix_.depth, chunk_) * tasks_.block_rows * STAGED_STRIDE * 4;
   }
 
   void run(int64_t task, LinearScratch& scratch) const {
-    const int64_t block = task / columns_, first_row = block * block_rows_, rows = smaller(block_rows_, rows_ - first_row);
-    const int64_t first_strip = task % columns_ * task_strips_, strips = smaller(task_strips_, matrix_.strips - first_strip);
+    const auto [first_row, rows, first_strip, strips] = tasks_.patch(task);
     const int64_t panel = first_strip / PANEL_STRIPS, within = first_strip % PANEL_STRIPS;
     const int64_t tiles = divide_up(rows, TILE_ROWS);
     const bool widens = IS_QUANTIZED && rows > DIRECT_ROWS;
@@ -144,7 +131,7 @@ class FloatProduct {
     for (int64_t at = 0; at < matrix_.depth; at += chunk_) {
       pass.depth = smaller(chunk_, matrix_.depth - at);
       pass.is_first = at == 0;
-      const Input* inputs = chunk_inputs(block, rows, at, scratch);
+      const Input* inputs = chunk_inputs(first_row, rows, at, scratch);
       const bool is_last = at + pass.depth == matrix_.depth;
       const int64_t group = panel * groups_ + at / matrix_.group;
       pass.scales = groups_ > 1 ? matrix_.scales + group * PANEL + within * FL_STRIP : nullptr;
@@ -175,18 +162,18 @@ class FloatProduct {
  private:
   static constexpr bool IS_QUANTIZED = Format::BITS < 16;
 
-  const Input* chunk_inputs(int64_t block, int64_t rows, int64_t at, LinearScratch& scratch) const {
-    if constexpr (!WIDENS_INPUTS) return row_of<Input>(op_.x, block * block_rows_) + at;
+  const Input* chunk_inputs(int64_t first_row, int64_t rows, int64_t at, LinearScratch& scratch) const {
+    if constexpr (!WIDENS_INPUTS) return row_of<Input>(op_.x, first_row) + at;
     Input* staged = reinterpret_cast<Input*>(&scratch + 1) + at / chunk_ * rows * STAGED_STRIDE;
-    if (scratch.staged_block != row_of<Bf16>(op_.x, block * block_rows_))
+    if (scratch.staged_block != row_of<Bf16>(op_.x, first_row))
       for (int64_t row = 0; row < rows; ++row)
-        stage_inputs(staged + row * STAGED_STRIDE, row_of<Bf16>(op_.x, block * block_rows_ + row) + at,
+        stage_inputs(staged + row * STAGED_STRIDE, row_of<Bf16>(op_.x, first_row + row) + at,
                      smaller(chunk_, matrix_.depth - at));
     return staged;
   }
 
   const FlLinear& op_;
   const FlMatrix& matrix_;
-  const int64_t rows_;
-  int64_t groups_, blocks_, block_rows_, task_strips_, columns_, chunk_, lead_;
+  const Tasks tasks_;
+  int64_t groups_, chunk_, lead_;
 };

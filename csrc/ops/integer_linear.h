@@ -9,6 +9,9 @@ struct BytePass {
   const RunFacts* facts;
   const DecodedChunk* weights;
   int64_t depth, run;
+  int64_t runs_with_mins;
+  bool is_first;
+  int64_t first_column, end_column;  // only a lone row takes part of a panel
   float* totals;
   Ahead ahead;
 };
@@ -100,16 +103,68 @@ __attribute__((noinline)) void multiply_tile(BytePass& pass) {
   pass.ahead = ahead;
 }
 
+// With 32 registers, a tile of half the height can keep its totals in them too, which saves a store for every run.
+constexpr bool HOLDS_TOTALS = LANES == 16;
+
+template <Range RANGE, int PLANES, int ROWS, int RUN>
+__attribute__((noinline)) void multiply_held_tile(BytePass& pass) {
+  using Sums = RunSums<RANGE, PLANES>;
+  constexpr int VECTORS = PANEL / LANES;
+  Floats totals[ROWS][VECTORS];
+  UNROLL for (int row = 0; row < ROWS; ++row)
+    UNROLL for (int vector = 0; vector < VECTORS; ++vector)
+      totals[row][vector] = pass.is_first ? Floats{} : load<Floats>(pass.totals + row * PANEL + vector * LANES);
+  for (int64_t run = 0; run < pass.runs_with_mins; ++run)
+    UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+      const Floats mins = load<Floats>(pass.weights->mins[run] + vector * LANES);
+      UNROLL for (int row = 0; row < ROWS; ++row)
+        totals[row][vector] = multiply_add(mins, splat(pass.facts[row * MOST_RUNS + run].sum), totals[row][vector]);
+    }
+  const uint8_t *inputs = pass.inputs, *const end = inputs + pass.depth, *weights = pass.weights->codes;
+  const RunFacts* facts = pass.facts;
+  const float* scales = pass.weights->scales[0];
+  Ahead ahead = pass.ahead;
+  do {
+    Ints sums[ROWS * PLANES][VECTORS];
+    UNROLL for (int row = 0; row < ROWS * PLANES; ++row) {
+      prefetch(address_of(inputs) + (ROWS * PLANES + row) * CHUNK);  // the next tile's
+      if (row < ROWS) prefetch(address_of(facts) + (ROWS + row) * MOST_RUNS * sizeof(RunFacts));
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector) sums[row][vector] = Sums::start(facts[row / PLANES * MOST_RUNS]);
+    }
+    UNROLL for (int step = 0; step < RUN / 4; ++step) {
+      ahead.advance<1>();
+      Words held[VECTORS];
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector) held[vector] = load<Words>(weights + step * PITCH + vector * sizeof(Words));
+      UNROLL for (int row = 0; row < ROWS * PLANES; ++row) {
+        const Words passing = four_inputs(inputs + row * CHUNK + 4 * step);
+        UNROLL for (int vector = 0; vector < VECTORS; ++vector) sums[row][vector] = add_products<RANGE>(sums[row][vector], held[vector], passing);
+      }
+      conceal(inputs);
+    }
+    UNROLL for (int row = 0; row < ROWS; ++row)
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector)
+        totals[row][vector] = Sums::added(totals[row][vector], sums[row * PLANES][vector], sums[row * PLANES + PLANES - 1][vector],
+                                          facts[row * MOST_RUNS], load<Floats>(scales + vector * LANES));
+    inputs += RUN, weights += RUN * PANEL, scales += PANEL, ++facts;
+  } while (inputs < end);
+  pass.ahead = ahead;
+  UNROLL for (int row = 0; row < ROWS; ++row)
+    UNROLL for (int vector = 0; vector < VECTORS; ++vector) store(pass.totals + row * PANEL + vector * LANES, totals[row][vector]);
+}
+
 template <class Codes, int PLANES, int RUN>
 __attribute__((noinline)) void multiply_row(const BytePass& pass, const uint8_t* codes, Words table) {
   using Sums = RunSums<Codes::RANGE, PLANES>;
   const RunFacts* facts = pass.facts;
   const float* scales = pass.weights->scales[0];
   float* const totals = pass.totals;
+  const int64_t first_column = pass.first_column, end_column = pass.end_column;
+  const bool is_whole = end_column - first_column == PANEL;  // then its lines are fetched in their order in memory
+  const int64_t column_step = is_whole ? 4 * Codes::BITS : 4, row_step = is_whole ? LINE : PITCH;
   for (const uint8_t *inputs = pass.inputs, *end = inputs + pass.depth; inputs < end; inputs += 32) {
-    for (int column = 0; column < PANEL; column += LANES) {
+    for (int64_t column = first_column; column < end_column; column += LANES) {
       UNROLL for (int row = 0; row < Codes::BITS; ++row)
-        if (column % FL_STRIP == 0) prefetch(address_of(codes) + STREAM_LEAD + (column / FL_STRIP * Codes::BITS + row) * LINE);
+        if (LANES == FL_STRIP || column % FL_STRIP == 0) prefetch(address_of(codes) + STREAM_LEAD + column * column_step + row * row_step);
       Floats total = load<Floats>(totals + column);
       UNROLL for (int run = 0; run < 32 / RUN; ++run) {
         Ints sums[2] = {Sums::start(facts[run]), Ints{}};
@@ -126,8 +181,37 @@ __attribute__((noinline)) void multiply_row(const BytePass& pass, const uint8_t*
   }
 }
 
+#ifdef HAS_TILES
+// The same for a full AMX tile of rows. The sums are exact, so the bits are the vectors'.
+template <int PLANES>
+__attribute__((noinline)) void multiply_tall_tile(BytePass& pass) {
+  alignas(64) int32_t sums[TILE_SIDE][PANEL];
+  for (int64_t at = 0, run = 0; at < pass.depth; at += pass.run, ++run) {
+    const uint8_t* weights = pass.weights->codes + at * PANEL;
+    for (int64_t step = 0; step < pass.run; step += 8) pass.ahead.advance<PANEL_STRIPS>();
+    clear_tile<0>(), clear_tile<1>(), clear_tile<2>(), clear_tile<3>();
+    load_tile<4>(pass.inputs + at, CHUNK), load_tile<6>(weights, PITCH), load_tile<7>(weights + LINE, PITCH);
+    add_byte_tiles<0, 4, 6>(), add_byte_tiles<1, 4, 7>();
+    load_tile<6>(weights + 2 * LINE, PITCH), load_tile<7>(weights + 3 * LINE, PITCH);
+    add_byte_tiles<2, 4, 6>(), add_byte_tiles<3, 4, 7>();
+    store_tile<0>(sums[0], PITCH), store_tile<1>(sums[0] + 16, PITCH), store_tile<2>(sums[0] + 32, PITCH), store_tile<3>(sums[0] + 48, PITCH);
+    using Sums = RunSums<Range::SMALL, PLANES>;
+    for (int row = 0; row < TILE_SIDE / PLANES; ++row) {
+      const RunFacts facts = pass.facts[row * MOST_RUNS + run];
+      UNROLL for (int column = 0; column < PANEL; column += LANES) {
+        float* total = pass.totals + row * PANEL + column;
+        const Ints first = load<Ints>(sums[row * PLANES] + column), last = load<Ints>(sums[row * PLANES + PLANES - 1] + column) + Sums::start(facts);
+        store(total, Sums::added(load<Floats>(total), first, last, facts, load<Floats>(pass.weights->scales[run] + column)));
+      }
+    }
+  }
+}
+#endif
+
 // Starts a chunk: the totals so far, or zeros, plus what the mins add.
-void start_chunk(const BytePass& pass, int64_t rows, bool is_first, int64_t runs_with_mins) {
+void start_chunk(const BytePass& pass, int64_t rows) {
+  const bool is_first = pass.is_first;
+  const int64_t runs_with_mins = pass.runs_with_mins;
   constexpr int VECTORS = LANES == 4 ? 8 : PANEL / LANES;
   for (int64_t row = 0; (is_first || runs_with_mins) && row < rows; ++row)
     for (int column = 0; column < PANEL; column += VECTORS * LANES) {
@@ -153,63 +237,83 @@ class IntegerProduct {
     void forget_inputs() {}
   };
 
-  IntegerProduct(const FlLinear& op, int64_t rows, int threads, const QuantizedInputs& inputs)
-      : op_(op), matrix_(op.projection.matrix), blocks_(*matrix_.blocks), inputs_(inputs), rows_(rows) {
-    panels_ = divide_up(matrix_.strips, PANEL_STRIPS);
-    const int64_t fit = smaller(MAX_BLOCK_ROWS, larger(LEAST_BLOCK_ROWS, BLOCK_INPUT_BYTES / (matrix_.depth * (PLANES + 1))));
-    const int64_t blocks = larger(divide_up(rows, fit / HEIGHT * HEIGHT), smaller(divide_up(threads, panels_), rows / (2 * HEIGHT)));
-    block_rows_ = round_up(divide_up(rows, blocks), HEIGHT);
-  }
+  IntegerProduct(const FlLinear& op, int64_t rows, int threads, const StagedInputs& inputs)
+      : op_(op),
+        matrix_(op.projection.matrix),
+        blocks_(*matrix_.blocks),
+        inputs_(inputs),
+        tasks_(op.projection, rows, threads, TALL ? TALL : HEIGHT, PLANES + 1, rows == 1 ? 1 : PANEL_STRIPS) {}
 
-  int64_t tasks() const { return divide_up(rows_, block_rows_) * panels_; }
+  int64_t tasks() const { return tasks_.count(); }
   size_t scratch_bytes() const { return sizeof(Scratch); }
 
   void run(int64_t task, Scratch& scratch) const {
-    const int64_t panel = task % panels_, first_row = task / panels_ * block_rows_, rows = smaller(block_rows_, rows_ - first_row);
-    const int64_t tiles = divide_up(rows, HEIGHT), chunk_bytes = CHUNK / 32 * blocks_.bits * PITCH;
+    const auto [first_row, rows, first_strip, strips] = tasks_.patch(task);
+    const int64_t panel = first_strip / PANEL_STRIPS, tall_tiles = TALL ? rows / larger(TALL, 1) : 0, rest = rows - tall_tiles * TALL;
+    const int64_t low_tiles = divide_up(rest, HEIGHT), tiles = tall_tiles + low_tiles, chunk_bytes = CHUNK / 32 * blocks_.bits * PITCH;
+    const int64_t least = rest / larger(low_tiles, 1), taller = rest - least * low_tiles;
     const bool is_lone = rows == 1 && blocks_.run > LEAST_RUN;
     const Range range = range_of(blocks_);
     FactorReader scales(blocks_.scales, panel), mins(blocks_.mins, panel);
     BytePass pass;
     pass.weights = &scratch.weights, pass.run = blocks_.run;
-    pass.ahead.pace = divide_up(chunk_bytes, CHUNK / 2 * (tiles + 1));
+    pass.first_column = first_strip % PANEL_STRIPS * FL_STRIP, pass.end_column = pass.first_column + strips * FL_STRIP;
+#ifdef HAS_TILES
+    if (tall_tiles) shape_tiles_for(pass.run);
+#endif
+    const bool is_held = HOLDS_TOTALS && pass.run > LEAST_RUN && !tall_tiles;  // such a tile prefetches half as often
+    pass.ahead.pace = divide_up(chunk_bytes, CHUNK / 2 + CHUNK / (is_held ? 4 : 2) * tiles);
     for (int64_t at = 0; at < matrix_.depth; at += CHUNK) {
       const uint8_t* codes = codes_at(matrix_, panel, at);
       pass.depth = smaller(CHUNK, matrix_.depth - at);
       pass.ahead.address = address_of(codes) + pass.depth * chunk_bytes / CHUNK;
-      const int64_t runs_with_mins = blocks_.mins.inner.data ? pass.depth / pass.run : 0;
+      pass.is_first = at == 0, pass.runs_with_mins = blocks_.mins.inner.data ? pass.depth / pass.run : 0;
       scales.read(at, pass.depth, pass.run, scratch.weights.scales);
       mins.read(at, pass.depth, pass.run, scratch.weights.mins);
       if (!is_lone) decode_codes(blocks_, codes, pass.depth, scratch.weights.codes, pass.ahead);
-      const int64_t least = rows / tiles, taller = rows % tiles;
       for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-        const Patch patch{first_row + row, least + (tile < taller), panel * PANEL_STRIPS, smaller(PANEL_STRIPS, matrix_.strips - panel * PANEL_STRIPS)};
+        const Patch patch{first_row + row, tile < tall_tiles ? TALL : least + (tile - tall_tiles < taller), first_strip, strips};
         const bool is_last = at + pass.depth == matrix_.depth;
         pass.inputs = inputs_.codes(patch.first_row, at), pass.facts = inputs_.facts(patch.first_row, at);
         pass.totals = scratch.totals[row];
-        if (is_last) prefetch_outputs(op_, patch);
-        start_chunk(pass, patch.rows, at == 0, runs_with_mins);
+        if (is_last && tile == 0) prefetch_outputs(op_, patch);
+        if (is_last) prefetch_outputs(op_, {patch.first_row + patch.rows, smaller(patch.rows, rows - row - patch.rows), first_strip, strips});
         is_lone ? run_row(pass, codes) : run_tile(pass, patch.rows, range);
-        if (is_last) write_outputs(op_, patch, pass.totals);
+        if (is_last) write_outputs(op_, patch, pass.totals + pass.first_column);
         row += patch.rows;
       }
     }
   }
 
  private:
-  static constexpr int HEIGHT = BYTE_TILE_ROWS / PLANES;
-  static constexpr int LEAST_BLOCK_ROWS = 96;  // that share the decoding of a chunk
+  static constexpr int HEIGHT = BYTE_TILE_ROWS / (PLANES + HOLDS_TOTALS);
+#ifdef HAS_TILES
+  static constexpr int TALL = TILE_SIDE / PLANES;
+#else
+  static constexpr int TALL = 0;
+#endif
 
   INLINE void run_row(const BytePass& pass, const uint8_t* codes) const {
+    start_chunk(pass, 1);
     with_planes(blocks_, [&](auto planes) INLINE_LAMBDA {
       (pass.run == 32 ? multiply_row<decltype(planes), PLANES, 32> : multiply_row<decltype(planes), PLANES, 16>)(pass, codes, table_of(blocks_));
     });
   }
 
   static INLINE void run_tile(BytePass& pass, int64_t rows, Range range) {
+#ifdef HAS_TILES
+    if (rows == TALL) return start_chunk(pass, rows), multiply_tall_tile<PLANES>(pass);
+#endif
     with_constant<HEIGHT>(rows, [&](auto height) INLINE_LAMBDA {
       with_constant<3>(static_cast<int>(range) + 1, [&](auto number) INLINE_LAMBDA {
-        multiply_tile<range_for(static_cast<Range>(decltype(number)::value - 1)), PLANES, decltype(height)::value>(pass);
+        constexpr Range RANGE = range_for(static_cast<Range>(decltype(number)::value - 1));
+        constexpr int ROWS = decltype(height)::value;
+        if constexpr (HOLDS_TOTALS) {
+          if (pass.run == 32) return multiply_held_tile<RANGE, PLANES, ROWS, 32>(pass);
+          if (pass.run == 16) return multiply_held_tile<RANGE, PLANES, ROWS, 16>(pass);
+        }
+        start_chunk(pass, ROWS);
+        multiply_tile<RANGE, PLANES, ROWS>(pass);
       });
     });
   }
@@ -217,7 +321,6 @@ class IntegerProduct {
   const FlLinear& op_;
   const FlMatrix& matrix_;
   const FlBlocks& blocks_;
-  const QuantizedInputs inputs_;
-  const int64_t rows_;
-  int64_t panels_, block_rows_;
+  const StagedInputs inputs_;
+  const Tasks tasks_;
 };

@@ -32,3 +32,23 @@ double spin(Pool& pool, int64_t rounds) {
   });
   return 2.0 * LANES * STEP_DEPTH * ACCUMULATORS * static_cast<double>(rounds * pool.threads());
 }
+
+double spin_bytes(Pool& pool, int64_t rounds) {
+  constexpr int SUMS = BYTE_TILE_ROWS * BYTE_TILE_VECTORS;
+  parallel_for(pool, pool.threads(), [&](int64_t, int) {
+    Ints start[SUMS] = {}, sums[SUMS];
+    Words factors[2] = {Words{} + 0x01020304, Words{} + 0x05060708};
+    keep(start);
+    UNROLL for (int sum = 0; sum < SUMS; ++sum) sums[sum] = start[sum];
+    for (int64_t round = 0; round < rounds; ++round)
+      UNROLL for (int sum = 0; sum < SUMS; ++sum) {
+#if !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+        keep(factors);  // or the compiler multiplies them once
+#endif
+        sums[sum] = add_products<Range::SMALL>(sums[sum], factors[0], factors[1]);
+      }
+    UNROLL for (int sum = 0; sum < SUMS; ++sum) start[sum] = sums[sum];
+    keep(start);
+  });
+  return 8.0 * LANES * SUMS * static_cast<double>(rounds * pool.threads());
+}

@@ -1,12 +1,45 @@
 // The end of every product: bias, activation, gate or residual, applied while a panel's sums are still in L1.
 #pragma once
 
-constexpr int MAX_BLOCK_ROWS = 384;
+// A block's rows share one reading of the weights. Deep ones outgrow L2, but are taken a chunk of the depth at a time.
+constexpr int MAX_BLOCK_ROWS = 384, LEAST_BLOCK_BYTES = 384;  // the latter of one input of every row
 constexpr int BLOCK_INPUT_BYTES = 400 << 10;  // so that a block's inputs stay in L2 beside the weights
 constexpr int STREAM_LEAD = 5 << 10;          // how far a lone tile prefetches
 
+template <class Format>
+constexpr int64_t panel_bytes(int64_t depth) {
+  return PANEL_STRIPS * strip_bytes<Format>(depth);
+}
+
 struct Patch {
   int64_t first_row, rows, first_strip, strips;
+};
+
+// How a product is cut into tasks: each is a block of rows against a panel, or against some of its strips.
+class Tasks {
+ public:
+  // A block has whole tiles of `height` rows. An input takes `input_bytes`.
+  Tasks(const FlProjection& projection, int64_t rows, int threads, int64_t height, int64_t input_bytes, int64_t least_strips = 1)
+      : rows_(rows), strips_(projection.matrix.strips) {
+    const int64_t fit = smaller(MAX_BLOCK_ROWS, larger(LEAST_BLOCK_BYTES, BLOCK_INPUT_BYTES / projection.matrix.depth) / input_bytes);
+    const int64_t for_threads = smaller(divide_up(threads, divide_up(strips_, PANEL_STRIPS)), rows / (2 * height));
+    block_rows = round_up(divide_up(rows, larger(divide_up(rows, fit / height * height), for_threads)), height);
+    // Panels are halved, or quartered, only where whole ones would leave over an eighth of the threads idle.
+    for (task_strips_ = PANEL_STRIPS; task_strips_ > larger(least_strips, projection.gated ? 2 : 1); task_strips_ /= 2)
+      if (8 * count() >= 7 * round_up(count(), threads)) break;
+  }
+
+  int64_t count() const { return divide_up(rows_, block_rows) * divide_up(strips_, task_strips_); }
+
+  Patch patch(int64_t task) const {
+    const int64_t columns = divide_up(strips_, task_strips_), row = task / columns * block_rows, strip = task % columns * task_strips_;
+    return {row, smaller(block_rows, rows_ - row), strip, smaller(task_strips_, strips_ - strip)};
+  }
+
+  int64_t block_rows;
+
+ private:
+  int64_t rows_, strips_, task_strips_;
 };
 
 void prefetch_outputs(const FlLinear& op, const Patch& patch) {

@@ -1,26 +1,8 @@
 // Chooses or scores one token for each row of logits, without sorting the vocabulary.
 #pragma once
+#include "candidates.h"
 
 constexpr int BUCKET = 256;  // tokens whose weights are summed together
-
-struct Candidate {
-  float logit;
-  int32_t token;
-
-  // Ties go to the lower id.
-  bool loses_to(const Candidate& other) const { return logit < other.logit || (logit == other.logit && token > other.token); }
-};
-
-// A heap with the weakest candidate on top.
-INLINE void sift_down(Candidate* heap, int64_t size, int64_t at) {
-  const Candidate moving = heap[at];
-  for (int64_t child; (child = 2 * at + 1) < size; at = child) {
-    if (child + 1 < size && heap[child + 1].loses_to(heap[child])) ++child;
-    if (!heap[child].loses_to(moving)) break;
-    heap[at] = heap[child];
-  }
-  heap[at] = moving;
-}
 
 // Leaves the k best in `heap`, with the k-th first.
 void keep_best(const float* logits, int64_t count, int64_t k, Candidate* heap) {

@@ -3,6 +3,9 @@
 // from the real weights and as ever, and the rest become minus infinity. No draw can tell the difference.
 #pragma once
 
+#ifndef __AVX2__  // narrower vectors are bound by arithmetic, so reading less would gain them nothing
+constexpr auto run_linear = whole_product;
+#else
 constexpr int SCREENED_TOP_K = 64;
 constexpr int BUILDING_STEPS = 8;  // the copy is made on the way, so that a start does not wait for it
 constexpr int PANEL_VECTORS = PANEL / LANES;
@@ -154,3 +157,4 @@ void run_linear(Pool& pool, const FlLinear& op, const FlBatch& batch) {
   built += more;
   built == panels ? screened_product(pool, op, batch, panels) : whole_product(pool, op, batch);
 }
+#endif

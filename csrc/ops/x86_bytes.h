@@ -1,5 +1,8 @@
 // Products of bytes on x86, in either width. Weights are unsigned and inputs signed, four to a lane.
 #pragma once
+#ifndef __AVX512BF16__
+#define HAS_SHORTS  // BF16 weights are multiplied as 16-bit integers
+#endif
 
 #ifdef __AVX512F__
 using Register = __m512i;
@@ -42,8 +45,24 @@ INLINE Ints add_products(Ints sum, Words weights, Words inputs) {
 #endif
   return sum;
 }
+
+INLINE Ints add_short_products(Ints sum, Words left, Words right) {
+#ifdef __AVX512F__
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+#else
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+#endif
+  return sum;
+}
 #else
 constexpr Range range_for(Range range) { return range; }
+
+// One statement, so that a tile needs only one register beside its sums and factors.
+INLINE Ints add_short_products(Ints sum, Words left, Words right) {
+  Ints products;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(left), "v"(right));
+  return sum;
+}
 
 // Nibbles' sums stay in 16 bits, which hold 32 inputs' worth.
 template <Range RANGE>

@@ -31,6 +31,7 @@ class Target:
     ragged: bool = False  # whether any of their sides is no multiple of 16
     odd_heads: bool = False  # whether its heads have a size other than 64, 128 or 256
     fp8_cache: bool = False
+    int8_inputs: bool = False  # whether native products with integer weights round their inputs to 8 bits
     preferred: str | None = None  # a kernel to move to the front of its chain
     no_triton: str = ""  # why Triton cannot work on this machine
     variables: tuple[tuple[str, str], ...] = ()  # the environment that makes it work

@@ -10,8 +10,10 @@ from firstlight.ir.activations import Function
 SILU = "silu"  # a slot of the PyTorch back ends alone, where a vendor's product cannot apply the gate itself
 NATIVE = tuple(f"cpu.{name}" for name in abi.INSTRUCTION_SETS)
 INTEGER_SLOTS = [f"{op}_{encoding}" for op in ("linear", "experts") for encoding in ("int4", "int8", "blocks")]
-# Sets that have only products with integers. Beside each is the one that does the rest under --kernels.
+PRODUCT_SLOTS = ["linear", "experts", *INTEGER_SLOTS]
+# Sets that have only those products. Beside each is the one that does the rest under --kernels.
 PARTIAL_SETS = {
+    "cpu.amx": "cpu.avx512bf16",
     "cpu.avx512vnni": "cpu.avx512",
     "cpu.avxvnni": "cpu.avx2",
     "cpu.i8mm": "cpu.neon",
@@ -52,7 +54,7 @@ def slots_of(op: ops.Op, target: Target) -> list[str]:
 def chain(slot: str, target: Target) -> list[str]:
     if target.backend == "cpu":
         wanted = [target.only] if target.only else NATIVE
-        return list(dict.fromkeys(name if slot in INTEGER_SLOTS else PARTIAL_SETS.get(name, name) for name in wanted))
+        return list(dict.fromkeys(name if slot in PRODUCT_SLOTS else PARTIAL_SETS.get(name, name) for name in wanted))
     families = ("torch", "triton") if target.backend == "gpu" else (target.backend,)
     names = [name for name in ON_GPU.get(slot, ()) if name.partition(".")[0] in families]
     if target.only in (*names, LAST_RESORT):

@@ -20,7 +20,7 @@ def load(
     if target.backend == "cpu":
         from firstlight.backends.cpu.tape import Tape
 
-        return Tape(program, target.threads, kernels, capacity, advance, process_group)
+        return Tape(program, target, kernels, capacity, advance, process_group)
     os.environ.update(target.variables)
     from firstlight.backends.torch.executable import TorchExecutable
 

@@ -35,12 +35,13 @@ def op_work(op: ops.Op, sequences: int, new: int, cached: float, screened: bool 
 
 
 def fractions(
-    program: Program, workload: Workload, figures: dict[str, float], limits: MachineLimits, kernel: str | None
+    program: Program, workload: Workload, figures: dict[str, float], limits: MachineLimits, kernel: str | None, in_int8: bool
 ) -> dict[str, float]:
     """Prefill against peak arithmetic, and decode against memory bandwidth."""
     users, prompt = workload.users, workload.prompt_tokens
     flops = sum(op_work(op, 1, prompt, 0)[1] for op in program.ops) / prompt
-    reached = {"prefill_fraction_of_peak": flops * figures["prompt_tokens_per_second"] / limits.flops_per_second}
+    peak = limits.int8_ops_per_second if in_int8 else limits.flops_per_second
+    reached = {"prefill_fraction_of_peak": flops * figures["prompt_tokens_per_second"] / peak}
     if between := figures.get("time_between_tokens_ms"):
         screened = screens(kernel, users)
         read = sum(op_work(op, users, 1, prompt + workload.new_tokens / 2, screened)[0] for op in program.ops)

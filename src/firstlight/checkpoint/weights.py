@@ -18,6 +18,7 @@ class Weights(Protocol):
     """Asking checks the name and the shape. Nothing is read until a back end calls `read` on the answer."""
 
     is_stored: bool  # each tensor has to be asked for, to be checked
+    int8_inputs: bool  # the format is meant to multiply inputs of 8-bit integers
     float_types: set[str]  # of the unquantized matrices that were asked for
 
     @property
@@ -57,6 +58,7 @@ class StoredWeights:
     def __init__(self, store: TensorStore, quantization: Format | None) -> None:
         self._store, self._format = store, quantization
         self.title = quantization.title if quantization else None
+        self.int8_inputs = bool(quantization and quantization.int8_inputs)
         self.notices, self.float_types = list[str](), set[str]()
 
     def linear(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
@@ -101,6 +103,7 @@ class DeclaredWeights:
     def __init__(self, quantization: Format | None) -> None:
         self._format = quantization
         self.title = quantization.title if quantization else None
+        self.int8_inputs = bool(quantization and quantization.int8_inputs)
         self.notices, self.float_types = list[str](), set[str]()
 
     def linear(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:

@@ -53,6 +53,7 @@ class Subject:
     name: str
     program: Program | None  # known only where the limits of this machine's CPU apply
     kernel: str | None = None
+    in_int8: bool = False
 
 
 def _decoder(model: Model, target: Target) -> Program:
@@ -66,7 +67,7 @@ def _own_server(settings: Settings) -> Iterator[Subject]:
     with listen("127.0.0.1", 0) as listener, serving_in_background(started, listener):
         program = _decoder(plan.model, plan.devices.target) if plan.devices.target.device == "cpu" else None
         kernel = plan.kernels.get("linear") if plan.devices.target.backend == "cpu" else None
-        yield Subject(Client(url_of(listener), None), settings.model_names[0], program, kernel)
+        yield Subject(Client(url_of(listener), None), settings.model_names[0], program, kernel, plan.devices.target.int8_inputs)
 
 
 def _other_server(settings: Settings, url: str) -> Subject:
@@ -88,7 +89,7 @@ def _report(subject: Subject, settings: Settings, workloads: tuple[Workload, ...
         figures = measure(subject.client, subject.name, workload, rounds)
         if subject.program and meter:
             limits = meter.read(LIMIT_READINGS)
-            figures |= fractions(subject.program, workload, figures, limits, subject.kernel)
+            figures |= fractions(subject.program, workload, figures, limits, subject.kernel, subject.in_int8)
             figures |= {f"limit_{name}": value for name, value in vars(limits).items()}
         results.append(vars(workload) | figures)
     return {"model": subject.name, "cpu": host.cpu_name(), "threads": threads, "rounds": rounds, "workloads": results}

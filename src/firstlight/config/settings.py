@@ -21,6 +21,7 @@ DTYPES = choice(
 )
 _SAFETENSORS_READERS = "safetensors", "hf", "fastsafetensors", "runai_streamer", "instanttensor", "mistral"
 LOAD_FORMATS = choice("auto", "gguf", **dict.fromkeys(_SAFETENSORS_READERS, "auto"))
+ACTIVATION_TYPES = choice("auto", "int8", "bfloat16", bf16="bfloat16")
 EXECUTORS = choice("mp", "ray", uni="mp", auto="mp")
 CACHE_TYPES = choice("auto", "fp8", "bfloat16", "float16", fp8_e4m3="fp8")
 TOOL_PARSERS = choice(
@@ -53,6 +54,9 @@ class Settings:
     use_modelscope: bool = option(False, boolean, "Download from ModelScope; needs the modelscope extra.")
     hf_overrides: dict[str, Any] = option({}, json_object, "Values that replace those of config.json.")
     dtype: str = option("auto", DTYPES, "The compute type: auto, bfloat16, float16 or float32.")
+    activation_dtype: str = option(
+        "auto", ACTIVATION_TYPES, "What integer weights multiply on a CPU: int8, bfloat16, or auto: int8 for GGUF and W8A8."
+    )
     quantization: str | None = option(
         None, text, "fp8 quantizes a float checkpoint while loading; any other value must match the checkpoint."
     )

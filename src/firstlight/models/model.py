@@ -57,7 +57,7 @@ class Model:
         weights.check_all_explained()
         self.splits, self.rotaries = list(whole.splits), {name: rotary for rotary, name in whole.rotaries.items()}
         self.format_title = "FP8 while loading" if self._rounds_to_fp8 else weights.title
-        self.notices = weights.notices
+        self.notices, self.int8_inputs = weights.notices, weights.int8_inputs
         # Of the matrices that are not quantized.
         self.float_types = {_TYPE_NAMES[name] for name in weights.float_types} or {source.config.dtype or "bfloat16"}
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from firstlight.backends import dispatch
 from firstlight.backends.backend import Target
-from firstlight.backends.chains import ROUNDS_INPUTS
+from firstlight.backends.chains import INTEGER_SLOTS, ROUNDS_INPUTS
 from firstlight.ir.batch import Batch, Samples
 from firstlight.ir.floats import Array
 from firstlight.ir.ops import Sample
@@ -60,6 +60,7 @@ def check(case: Case, target: Target, kernels: dict[str, str]) -> None:
     reference = Reference(case.program, fp8_inputs, target.fp8_cache)
     # A value that lies between two FP8 codes may go either way.
     tolerance = max(TOLERANCE[target.dtype], bool(fp8_inputs or target.fp8_cache) * TOLERANCE["bfloat16"])
+    tolerance *= 1 + (target.int8_inputs and not kernels.keys().isdisjoint([*INTEGER_SLOTS, "experts_mixed"]))
     for batch in case.batches:
         found, expected = executable.run(batch), reference.run(batch)
         for name, values in expected.outputs.items():

@@ -87,6 +87,8 @@ def _notices(settings: Settings, model: Model, devices: Devices, memory: MemoryP
             f"Pictures keep up to {pixels:,} pixels, and a large one holds a CPU for minutes. "
             f"""To shrink them, pass --mm-processor-kwargs '{{"max_pixels": {QUICK_PIXELS // 2}}}'."""
         )
+    if settings.activation_dtype == "int8" and not target.int8_inputs:
+        notices.append("--activation-dtype int8 has no effect: it needs integer weights and the native CPU kernels.")
     if devices.crowded:
         notices.append("There are more ranks than cores, so they share cores, which is slow.")
     if model.network.is_multimodal and not model.network.vision:
@@ -94,6 +96,10 @@ def _notices(settings: Settings, model: Model, devices: Devices, memory: MemoryP
     if not settings.max_model_len and memory.context < positions:
         notices.append(f"The context is {memory.context:,} tokens, the longest that fits; the model has {positions:,}.")
     return notices
+
+
+def has_integer_weights(programs: list[Program]) -> bool:
+    return any(item.encoding not in (Encoding.FLOAT, Encoding.FP8) for program in programs for item in program.matrices)
 
 
 def weight_traits(programs: list[Program]) -> dict[str, Any]:
@@ -128,7 +134,9 @@ def draft_plan(
     )
     devices = devices or choose_devices(settings, rank_count(settings), model.float_types, gpus)
     programs = [program for shard in shards for program in model.programs_of(shard, devices.target)]
-    devices = devices.with_fields(**weight_traits(programs))
+    int8_inputs = model.int8_inputs if settings.activation_dtype == "auto" else settings.activation_dtype == "int8"
+    int8_inputs &= devices.target.backend == "cpu" and has_integer_weights(programs)
+    devices = devices.with_fields(**weight_traits(programs), int8_inputs=int8_inputs)
     memory = fit_memory(settings, model, shards, devices)
     notices = notices + _notices(settings, model, devices, memory)
     return StartPlan(settings, source, model, devices, shards, memory, notices, [])

@@ -6,7 +6,7 @@ from typing import Any
 
 from firstlight.console import size_text, table
 from firstlight.ir.state import FULL
-from firstlight.startup.plan import StartPlan
+from firstlight.startup.plan import StartPlan, has_integer_weights
 from firstlight.startup.pools import SLOTS
 from firstlight.version import __version__
 
@@ -27,6 +27,14 @@ def _kernel_rows(plan: StartPlan) -> list[tuple[str, str]]:
         scope = "" if len(names) == len(plan.kernels) else f" for {', '.join(names)}"
         rows.append(("passed over", f"{kernel}{scope}: {reason}"))
     return rows
+
+
+def _activation_rows(plan: StartPlan) -> list[tuple[str, str]]:
+    """Only where there is a choice."""
+    if plan.devices.target.int8_inputs:
+        return [("activations", "int8; --activation-dtype bfloat16 is more exact, and slower")]
+    has_choice = plan.devices.target.backend == "cpu" and has_integer_weights(plan.programs)
+    return [("activations", "bfloat16; --activation-dtype int8 is faster, and less exact")] * has_choice
 
 
 def _state(plan: StartPlan) -> list[dict[str, Any]]:
@@ -72,6 +80,7 @@ def plan_table(plan: StartPlan, address: str | None = None) -> str:
         ("model", f"{plan.settings.model} ({', '.join(kinds)})"),
         ("device", plan.devices.title + ("; kernels are expected there, not probed" if plan.devices.elsewhere else "")),
         *_kernel_rows(plan),
+        *_activation_rows(plan),
         ("memory", f"{sizes}, of {size_text(usage.budget.size)} {usage.budget.source}"),
         *_state_rows(plan),
         (
@@ -91,6 +100,7 @@ def plan_json(plan: StartPlan) -> dict[str, Any]:
         "architecture": plan.model.network.architecture,
         "quantization": plan.model.format_title,
         "dtype": target.dtype,
+        "activation_dtype": "int8" if target.int8_inputs else target.dtype,
         "device": target.device,
         "device_name": plan.devices.title,
         "devices": len(plan.devices.budgets),

@@ -14,7 +14,7 @@ from firstlight.errors import Cause, StartError
 
 LIBRARY_NAME = "libfirstlight_kernels.so"
 # Best first. The library answers for those that it was built with and that this CPU has.
-_OF_MACHINE: dict[str, tuple[str, ...]] = {"x86_64": ("avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2")}
+_OF_MACHINE: dict[str, tuple[str, ...]] = {"x86_64": ("amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2")}
 _OF_MACHINE |= dict.fromkeys(("aarch64", "arm64"), ("i8mm", "dot", "neon"))
 INSTRUCTION_SETS = (*_OF_MACHINE.get(platform.machine(), ()), "plain")
 REINSTALL = "reinstall firstlight with pip's --force-reinstall --no-cache-dir, so that it compiles on this machine"
@@ -27,7 +27,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "fl_pack": (None, [c_void_p] * 3 + [c_int64] * 5),
     "fl_pack_blocks": (None, [c_void_p] * 3 + [c_int64] * 5),
     "fl_stream": (c_double, [c_void_p, c_void_p, c_void_p, c_int64]),
-    "fl_spin": (c_double, [c_void_p, c_void_p, c_int64]),
+    "fl_spin": (c_double, [c_void_p, c_void_p, c_int64, c_int64]),
+    "fl_shorten": (c_int64, [c_void_p] * 3),
     "fl_play": (c_int64, [c_void_p, c_void_p, c_int64, c_void_p, c_void_p]),
 }
 

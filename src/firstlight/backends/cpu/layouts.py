@@ -21,7 +21,7 @@ from firstlight.ir.state import MAX_HEAD_DIM, KvCache, RecurrentState
 from firstlight.ir.values import Value
 from firstlight.ir.weights import Encoding, Matrix, Projection, Projections, Vector
 
-REVISION = 3  # raise it when a function or a meaning changes and no layout does, such as the order of packed weights
+REVISION = 4  # raise it when a function or a meaning changes and no layout does, such as the order of packed weights
 STRIP, PANEL = 16, 64
 SCREENED_ROWS = 4
 CONSTANTS = {"STRIP": STRIP, "PANEL_STRIPS": PANEL // STRIP, "SCREENED_ROWS": SCREENED_ROWS}
@@ -97,7 +97,7 @@ FlBlocks = _declare(
 FlMatrix = _declare(
     "FlMatrix",
     "Whole panels of codes. `depth` is the inputs rounded up to 8, or for blocks to 32. All integers come as blocks.\n"
-    "FP8 has scales, [panels][groups][64], and `group` inputs share one.",
+    "FP8 has scales, [panels][groups][64], and `group` inputs share one. So do floats that fl_shorten has made integers.",
     "uint8_t*: codes",
     "float*: scales",
     "const FlBlocks*: blocks",
@@ -113,7 +113,7 @@ FlScreen = _declare(
 FlProjection = _declare(
     "FlProjection",
     "If gated, its strips alternate between gate and up. The screen is all null unless it is screened.\n"
-    "For blocks, `planes` is how many bytes an input is rounded to.",
+    "`planes` is how many bytes an input takes: 2, or for blocks perhaps 1.",
     "FlMatrix: matrix",
     "const float*: bias",
     "int64_t: gated planes",

@@ -21,6 +21,7 @@ SPIN_ROUNDS = 3_000_000
 class MachineLimits:
     bytes_per_second: float
     flops_per_second: float
+    int8_ops_per_second: float
 
 
 def _rate(work: Callable[[], float]) -> float:
@@ -43,5 +44,5 @@ class LimitMeter:
         stream = partial(
             self._library.fl_stream, self._pool, self._kernels, self._memory.ctypes.data, len(self._memory)
         )
-        spin = partial(self._library.fl_spin, self._pool, self._kernels, SPIN_ROUNDS)
-        return MachineLimits(*(statistics.median(_rate(work) for _ in range(repeats)) for work in (stream, spin)))
+        spins = [partial(self._library.fl_spin, self._pool, self._kernels, SPIN_ROUNDS, kind) for kind in (0, 1)]
+        return MachineLimits(*(statistics.median(_rate(work) for _ in range(repeats)) for work in (stream, *spins)))

@@ -15,7 +15,8 @@ from firstlight.ir.blocks import BLOCK, BlockFormat, Field, Number, Part
 from firstlight.ir.floats import BFLOAT16, Array
 from firstlight.ir.weights import GROUP_UNIT, Encoding, Matrix, Projection, Projections, Vector
 
-MAX_GROUP = 1024  # a group must fit in one chunk of csrc/ops/linear.h
+MAX_GROUP = 1024  # a group must fit in one chunk of csrc/ops/float_linear.h
+SHORT_GROUP = 256  # CHUNK of csrc/ops/blocks.h
 
 
 def _places(lengths: list[int], gated: bool) -> tuple[list[Array], int]:
@@ -32,8 +33,8 @@ def _row_major(values: Array) -> Array:
 
 
 class Packer:
-    def __init__(self, pool: int, arena: Arena, advance: Advance) -> None:
-        self._pool, self._arena, self._advance = pool, arena, advance
+    def __init__(self, pool: int, arena: Arena, advance: Advance, int8_inputs: bool) -> None:
+        self._pool, self._arena, self._advance, self._int8_inputs = pool, arena, advance, int8_inputs
         self._packed: dict[tuple[Matrix, ...], Any] = {}
         self._parts: dict[Part, Any] = {}
 
@@ -53,14 +54,24 @@ class Packer:
             self._packed[parts] = self._pack(tuple(part.as_blocks() for part in parts), gated)
         return self._packed[parts]
 
-    def projection(self, projection: Projection) -> Any:
+    def projection(self, projection: Projection, kernel_set: int) -> Any:
+        is_new = projection.matrices not in self._packed  # an embedding's table must stay in floats
         weights = self.matrix(projection.matrices, projection.gated)
-        bias = self.vector(*projection.biases, gated=projection.gated)
-        return layouts.FlProjection(weights, bias, projection.gated, 2, allocate_screen(projection, self._arena))
+        if is_new and projection.matrices[0].encoding is Encoding.FLOAT and not projection.screened:
+            self._shorten(weights, kernel_set)
+        bias, planes = self.vector(*projection.biases, gated=projection.gated), 2 - (self._int8_inputs and bool(weights.blocks))
+        return layouts.FlProjection(weights, bias, projection.gated, planes, allocate_screen(projection, self._arena))
 
-    def projections(self, each: Projections) -> Any:
+    def _shorten(self, weights: Any, kernel_set: int) -> None:
+        if abi.library().fl_shorten(self._pool, kernel_set, None):
+            shape = -(-weights.strips * STRIP // PANEL), -(-weights.depth // SHORT_GROUP), PANEL
+            weights.scales, weights.group = self._arena.zeros(shape, np.float32).ctypes.data, SHORT_GROUP
+            abi.library().fl_shorten(self._pool, kernel_set, ctypes.byref(weights))
+
+    def projections(self, each: Projections, kernel_set: int) -> Any:
         halves = zip(*(projection.halves for projection in each), strict=True)
-        addresses = [self._arena.keep(b"".join(bytes(self.projection(item)) for item in half)) for half in halves]
+        packed = (b"".join(bytes(self.projection(item, kernel_set)) for item in half) for half in halves)
+        addresses = list(map(self._arena.keep, packed))
         return layouts.FlProjections(*[*addresses, None][:2], each.count)
 
     def _pack(self, parts: tuple[Matrix, ...], gated: bool) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from firstlight.backends.backend import Advance, Capacity, Gate, ProcessGroup
+from firstlight.backends.backend import Advance, Capacity, Gate, ProcessGroup, Target
 from firstlight.backends.cpu import abi, layouts
 from firstlight.backends.cpu.cache import allocate_caches, allocate_states
 from firstlight.backends.cpu.memory import CACHE_LINE, Arena, round_up
@@ -34,21 +34,21 @@ class Tape:
     def __init__(
         self,
         program: Program,
-        threads: int,
+        target: Target,
         kernels: dict[str, str],
         capacity: Capacity,
         advance: Advance,
         process_group: ProcessGroup | None,
     ) -> None:
         self._library = abi.library()
-        self._threads, self._pid, self._own_pool = threads, 0, 0
+        self._threads, self._pid, self._own_pool = target.threads, 0, 0
         self._inputs, self._outputs, self._windows = program.inputs, program.outputs, program.windows
         self._arena, places = Arena(), plan_buffers(program)
         buffers = {buffer: self._allocate(buffer, capacity) for buffer in buffers_of(places)}
         self._arrays = {value: buffers[place.buffer][:, place.first :] for value, place in places.items()}
         self._caches = allocate_caches(program, capacity.blocks, self._arena)
         self._states = allocate_states(program, capacity.slots, self._arena)
-        packer = Packer(self._pool, self._arena, advance)
+        packer = Packer(self._pool, self._arena, advance, target.int8_inputs)
         self._process_group, self._arguments = process_group, list[ctypes.Structure]()
         self._parts: list[Any] = []  # runs of native ops, cut wherever Python has to act
         active = (op for op in program.ops if not isinstance(op, ops.Slice))
@@ -130,11 +130,11 @@ class Tape:
     def _entry(self, op: ops.Op, kernel: str, packer: Packer) -> Any:
         if not (kernel_set := abi.kernel_set(kernel.removeprefix("cpu."))):
             raise StartError(Cause.CPU_INSTRUCTION_UNSUPPORTED, f"This CPU cannot run {kernel}.")
-        given = {name: self._argument(part, packer) for name, part in op.arguments.items() if part is not None}
+        given = {name: self._argument(part, packer, kernel_set) for name, part in op.arguments.items() if part is not None}
         self._arguments.append(layouts.ARGUMENTS[op.name](**given))
         return layouts.FlOp(layouts.OP_KINDS[op.name], kernel_set, ctypes.addressof(self._arguments[-1]))
 
-    def _argument(self, part: object, packer: Packer) -> object:
+    def _argument(self, part: object, packer: Packer, kernel_set: int) -> object:
         """A field of an op, as layouts.C_TYPES has it."""
         match part:
             case Value(width, float32, selected):
@@ -145,9 +145,9 @@ class Tape:
             case Matrix():
                 return packer.matrix((part,))
             case Projection():
-                return packer.projection(part)
+                return packer.projection(part, kernel_set)
             case Projections():
-                return packer.projections(part)
+                return packer.projections(part, kernel_set)
             case Activation(function, limit, alpha):
                 return layouts.FlActivation(function, limit, alpha)
             case KvCache():

@@ -57,6 +57,7 @@ def module_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
 class Format(ABC):
     """Built from a quantization_config. It raises `unsupported` for settings that it cannot honour."""
 
+    int8_inputs = False  # it was quantized to multiply inputs of 8-bit integers
     turns_stacks = False  # it stores as [outputs, inputs] the experts that a float checkpoint has the other way
 
     def __init__(self, settings: Json) -> None:

@@ -88,6 +88,8 @@ class CompressedTensors(Format):
         self._schemes = [_scheme(section, layout) for section in sections]
         if not self._schemes:
             raise unsupported("compressed-tensors with no quantized weights")
+        inputs = [section.section("input_activations") for section in sections]
+        self.int8_inputs = any((own.get("type", "int"), own.get("num_bits", 0)) == ("int", 8) for own in inputs)
         self._targets = [module_matcher(scheme.targets) for scheme in self._schemes]
 
     @property

@@ -27,7 +27,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 class GgufWeights:
-    is_stored = True
+    is_stored = int8_inputs = True
 
     def __init__(self, architecture: str, config: Config, model: Header, projector: Header | None) -> None:
         self._config, self._path, self._conversions = config, model.path, Conversions(architecture, config)

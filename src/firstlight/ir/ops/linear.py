@@ -26,6 +26,7 @@ ENDINGS: list[Shape] = [
     {"outputs": [80, 80], "zeros": True, "bias": True, "residual": True},
     {"outputs": [80, 80], "gated": True, "activation": "silu"},
 ]
+STAGING_SPARE = 16  # rows that an AMX tile may read past the last
 MOST_PROBED_INPUTS = 4096  # a deeper product only runs the same loop for longer
 
 
@@ -42,12 +43,12 @@ def layout_of(matrix: Matrix) -> Shape:
 
 def product_scratch(inputs: int) -> int:
     """A native thread's sums, a decoded panel, and a block of inputs widened in chunks of 256 to 1,024."""
-    return (256 << 10) + 4160 * (400 + 54 * (inputs // 256 + 1))
+    return (256 << 10) + 4160 * (400 + 96 * (inputs // 256 + 1))
 
 
 def staging_bytes(matrix: Matrix) -> int:
-    """For a row of inputs, rounded for a native product with integers."""
-    return 0 if matrix.encoding in (Encoding.FLOAT, Encoding.FP8) else -(-matrix.inputs // 256) * (512 + 384)
+    """For a row of inputs, as a native product may lay it out."""
+    return 0 if matrix.encoding is Encoding.FP8 else -(-matrix.inputs // 256) * (512 + 384)
 
 
 def project(x: Array, projection: Projection, activation: Activation) -> Array:
@@ -98,7 +99,7 @@ class Linear(Op):
 
     def scratch(self, rows: int) -> Scratch:
         bounds = self.out.width + 8 * self.x.width + 4096 if self.projection.screened else 0
-        return Scratch(bounds + rows * staging_bytes(self.projection.matrices[0]), product_scratch(self.x.width))
+        return Scratch(bounds + (rows + STAGING_SPARE) * staging_bytes(self.projection.matrices[0]), product_scratch(self.x.width))
 
     @property
     def shape(self) -> Shape:

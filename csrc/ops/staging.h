@@ -1,6 +1,7 @@
-// Rounds rows of inputs to bytes, for products with integer weights. Each run of a row has a scale of its own, so no
-// row depends on another. In one plane that is int8. Two planes hold 15 bits, which is all of a BF16 input unless it
-// is under a 64th of its run's largest.
+// Lays out rows of inputs for the products that do not read them as they are.
+// For integer weights they are rounded to bytes. Each run of a row has a scale of its own, so no row depends on another.
+// In one plane that is int8. Two planes hold 15 bits, which is all of a BF16 input unless it is under a 64th of its
+// run's largest.
 #pragma once
 
 struct RunFacts {
@@ -11,19 +12,57 @@ struct RunFacts {
 
 constexpr int MOST_RUNS = CHUNK / LEAST_RUN;
 
+// Two vectors of this Euclidean length, plus what rounding adds, have a product that fits 32 bits.
+constexpr float SHORT_LENGTH = 46300;
+
+// Rounds `count` vectors of BF16 pairs to pairs of int16, and returns their scales. `join` combines the lanes that share one.
+template <class Join>
+INLINE Floats round_to_shorts(const uint8_t* from, uint8_t* to, int64_t count, int64_t stride, const Join& join) {
+  const auto value = [&](int64_t at, int half) INLINE_LAMBDA {
+    const Words both = load<Words>(from + at * stride);
+    return (Floats)(half ? both & 0xffff0000 : both << 16);
+  };
+  const auto most = [](Ints a, Ints b) INLINE_LAMBDA { return a > b ? a : b; };
+  Ints peak = (Ints)splat(0x1p-100f);  // as integers, NaN and infinity are the largest, so they reach the scale
+  for (int64_t at = 0; at < count; ++at) peak = most(peak, most((Ints)magnitude(value(at, 0)), (Ints)magnitude(value(at, 1))));
+  const Floats largest = (Floats)join(peak, most), shrink = 1 / largest;
+  Floats squares[2] = {};
+  for (int64_t at = 0; at < count; ++at)
+    UNROLL for (int half = 0; half < 2; ++half) squares[half] = multiply_add(value(at, half) * shrink, value(at, half) * shrink, squares[half]);
+  Floats length = (Floats)join((Ints)(squares[0] + squares[1]), [](Ints a, Ints b) INLINE_LAMBDA { return (Ints)((Floats)a + (Floats)b); });
+  UNROLL for (int lane = 0; lane < LANES; ++lane) length[lane] = __builtin_sqrtf(length[lane]);
+  const Floats scale = largest * maximum(length * (1 / SHORT_LENGTH), splat(1.0f / 32700)), inverse = 1 / scale;
+  for (int64_t at = 0; at < count; ++at) {
+    const Words low = (Words)multiply_add(value(at, 0), inverse, splat(0x1.8p23f)), high = (Words)multiply_add(value(at, 1), inverse, splat(0x1.8p23f));
+    store(to + at * stride, (low & 0xffff) | high << 16);
+  }
+  return scale;
+}
+
+INLINE bool has_shorts(const FlMatrix& matrix) { return matrix.encoding == FL_FLOAT && matrix.scales; }
+
+// An output layer with a screen stays on vectors, so that its logits have the same bits screened or whole.
+INLINE bool takes_tiles([[maybe_unused]] const FlProjection& projection) {
+#ifdef HAS_TILES
+  return projection.matrix.encoding == FL_FLOAT && !projection.screen.codes;
+#endif
+  return false;
+}
+
 // Chunk after chunk, each with all the rows: codes as [rows][planes][CHUNK], and facts as [rows][MOST_RUNS].
-class QuantizedInputs {
+class StagedInputs {
  public:
   static int64_t bytes(const FlProjection& projection, int64_t rows) {
-    return projection.matrix.blocks ? divide_up(projection.matrix.depth, CHUNK) * rows * row_bytes(projection.planes) : 0;
+    const bool is_staged = projection.matrix.blocks || has_shorts(projection.matrix) || takes_tiles(projection);
+    return is_staged ? divide_up(projection.matrix.depth, CHUNK) * rows * row_bytes(projection.planes) + OVERREAD : 0;
   }
 
-  // For float weights this does nothing.
-  QuantizedInputs(Pool& pool, const FlBuffer& x, const FlProjection& projection, int64_t rows, uint8_t* memory)
+  StagedInputs(Pool& pool, const FlBuffer& x, const FlProjection& projection, int64_t rows, uint8_t* memory)
       : memory_(memory), rows_(rows), planes_(projection.planes) {
+    if (bytes(projection, rows) == 0) return;
     const FlBlocks* blocks = projection.matrix.blocks;
-    if (!blocks) return;
-    const auto round = planes_ == 1 ? round_for<1>(blocks->run) : round_for<2>(blocks->run);
+    const Round round = !blocks ? (takes_tiles(projection) ? copy_chunk : shorten_chunk) : planes_ == 1 ? round_for<1>(blocks->run) : round_for<2>(blocks->run);
+    const int32_t bias = blocks ? bias_of(*blocks) : 0;
     for_each_row(pool, rows, [&](int64_t row) {
       for (int64_t at = 0; at < projection.matrix.depth; at += CHUNK) {
         const Bf16* values = row_of<Bf16>(x, row) + at;
@@ -32,13 +71,13 @@ class QuantizedInputs {
           __builtin_memset(padded, 0, sizeof padded);
           values = static_cast<Bf16*>(__builtin_memcpy(padded, values, (x.width - at) * sizeof(Bf16)));
         }
-        round(values, bias_of(*blocks), blocks->adds_mins ? 1 : -1, codes(row, at), facts(row, at));
+        round(values, bias, blocks && blocks->adds_mins ? 1 : -1, codes(row, at), facts(row, at));
       }
     });
   }
 
-  QuantizedInputs from_row(int64_t first) const {
-    QuantizedInputs later = *this;
+  StagedInputs from_row(int64_t first) const {
+    StagedInputs later = *this;
     later.first_ = first;
     return later;
   }
@@ -48,6 +87,8 @@ class QuantizedInputs {
 
  private:
   using Round = void (*)(const Bf16*, int32_t, float, uint8_t*, RunFacts*);
+
+  static constexpr int64_t OVERREAD = 16 * 2 * CHUNK;  // an AMX tile reads 16 rows, however few there are
 
   static int64_t row_bytes(int64_t planes) { return planes * CHUNK + MOST_RUNS * sizeof(RunFacts); }
   uint8_t* chunk(int64_t at) const { return memory_ + at / CHUNK * rows_ * row_bytes(planes_); }
@@ -67,6 +108,13 @@ class QuantizedInputs {
       UNROLL for (int lane = 0; lane < LANES; ++lane) partner[lane] = values[lane ^ WIDTH / 2];
       return across<WIDTH / 2>(combine(values, partner), combine);
     }
+  }
+
+  static void copy_chunk(const Bf16* values, int32_t, float, uint8_t* codes, RunFacts*) { __builtin_memcpy(codes, values, CHUNK * sizeof(Bf16)); }
+
+  static void shorten_chunk(const Bf16* values, int32_t, float, uint8_t* codes, RunFacts* facts) {
+    const auto join = [](Ints lanes, const auto& combine) INLINE_LAMBDA { return across<LANES>(lanes, combine); };
+    facts->scale = round_to_shorts(reinterpret_cast<const uint8_t*>(values), codes, CHUNK / 2 / LANES, sizeof(Words), join)[0];
   }
 
   // A lane takes a pair of inputs, so that a run of 32 is one vector of 512 bits.
