@@ -1,11 +1,18 @@
-"""Measures prompt look-up on editing and quoting tasks, and on one where it cannot help.
+"""Measures what speculation gains, and what it costs where it cannot help. It checks that the tokens stay the same.
 
-python benchmarks/speculation.py [MODEL]
+python benchmarks/speculation.py ngram|chat|users|useless [--model MODEL] [--draft DRAFT] [--tokens N] [--rounds N]
+
+Two engines, with and without speculation, take turns.
 """
 
-import statistics
-import sys
+import argparse
+import json
+import shutil
+import tempfile
 import time
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
 
 from firstlight import LLM, SamplingParams
 
@@ -31,28 +38,73 @@ TASKS = {
     "fix spelling": f"Correct the spelling mistakes in this notice, and repeat it in full.\n\n{NOTICE}",
     "write freely": "Write a short story about a lighthouse keeper.",
 }
-ROUNDS = 5
+QUESTIONS = [
+    "Why is the sky blue?",
+    "How do I make a good cup of coffee at home?",
+    "Write a Python function that checks whether a number is prime.",
+    "What should I see on a weekend in Rome?",
+    "Explain the difference between a virus and a bacterium.",
+    "Write a polite email asking my manager for a day off.",
+    "What caused the First World War?",
+    "Give me some tips for sleeping better.",
+]
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
-def timed(llm: LLM, task: str) -> tuple[float, list[int]]:
+def spoiled(draft: str, folder: Path) -> Path:
+    """A copy that costs as much and guesses nonsense, because its norms are given a huge epsilon."""
+    source = draft if Path(draft).is_dir() else snapshot_download(draft, allow_patterns=["*.json", "*.safetensors"])
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 1e4}))
+    return folder
+
+
+def timed(llm: LLM, tasks: list[str], tokens: int) -> tuple[float, list[list[int]]]:
     llm.reset_prefix_cache()
-    began, params = time.perf_counter(), SamplingParams(temperature=0, max_tokens=200)
-    tokens = llm.chat([{"role": "user", "content": task}], params, use_tqdm=False)[0].outputs[0].token_ids
-    return time.perf_counter() - began, list(tokens)
+    began, params = time.perf_counter(), SamplingParams(temperature=0, max_tokens=tokens)
+    outputs = llm.chat([[{"role": "user", "content": task}] for task in tasks], params, use_tqdm=False)
+    return time.perf_counter() - began, [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def compare(plain: LLM, guessing: LLM, batches: dict[str, list[str]], tokens: int, rounds: int) -> None:
+    """Each engine's best time counts, prompts included."""
+    totals = [0.0, 0.0]
+    for name, tasks in batches.items():
+        runs = [(timed(plain, tasks, tokens), timed(guessing, tasks, tokens)) for _ in range(rounds)]
+        if any(expected != found for (_, expected), (_, found) in runs):
+            raise SystemExit(f"Speculation changed the output of {name!r}.")
+        slow, fast = (min(run[side][0] for run in runs) for side in (0, 1))
+        count, totals = sum(map(len, runs[0][0][1])), [totals[0] + slow, totals[1] + fast]
+        print(f"{name:64.62}{count / slow:7.1f} ->{count / fast:7.1f} tokens/s {slow / fast:5.2f}x", flush=True)
+    stats = guessing._engines[0].stats
+    print(f"In all {totals[0] / totals[1]:.2f}x; {stats.accepted_tokens} of {stats.draft_tokens} draft tokens stood.")
 
 
 def main() -> None:
-    model = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    plain = LLM(model, log_level="error")
-    guessing = LLM(model, log_level="error", speculative_config={"method": "ngram", "num_speculative_tokens": 4})
-    for name, task in TASKS.items():
-        gains = []
-        for _ in range(ROUNDS):
-            (slow, expected), (fast, found) = timed(plain, task), timed(guessing, task)
-            if found != expected:
-                raise SystemExit(f"Speculation changed the output of the task {name!r}.")
-            gains.append(slow / fast)
-        print(f"{name:14}{statistics.median(gains):5.2f}x, prefill included, over {len(found)} tokens")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("case", choices=["ngram", "chat", "users", "useless"])
+    parser.add_argument("--model")
+    parser.add_argument("--draft", default=SMALL, help="or mtp")
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--questions", type=int, nargs="+", default=range(len(QUESTIONS)), help="their numbers")
+    given = parser.parse_args()
+    model, batches = given.model or LARGE, {QUESTIONS[number]: [QUESTIONS[number]] for number in given.questions}
+    config = {"method": "mtp"} if given.draft == "mtp" else {"model": given.draft}
+    with tempfile.TemporaryDirectory() as folder:
+        if given.case == "ngram":
+            model, batches = given.model or SMALL, {name: [task] for name, task in TASKS.items()}
+            config = {"method": "ngram"}
+        elif given.case == "users":
+            batches = {"16 users": QUESTIONS + [f"{question} Answer in detail." for question in QUESTIONS]}
+        elif given.case == "useless":
+            config = {"model": str(spoiled(given.draft, Path(folder)))}
+        most = {"num_speculative_tokens": 4 if given.case == "ngram" else 6}
+        engines = [LLM(model, log_level="error", speculative_config=item) for item in (None, config | most)]
+    for llm in engines:
+        timed(llm, ["Count to ten."], 10)  # the first steps also build the output screen
+    compare(engines[0], engines[1], batches, given.tokens, given.rounds)
 
 
 if __name__ == "__main__":

@@ -38,9 +38,19 @@ def test_the_longest_match_supplies_the_drafts():
     assert (drafts([1, 2, 3, 2]), drafts([5, 6, 5, 6], most=0), drafts([1])) == ([], [], [])
 
 
-def test_other_methods_are_refused(tiny):
-    with pytest.raises(StartError, match="prompt look-up, the one method"):
-        LLM(tiny, speculative_config={"method": "eagle", "model": "draft", "num_speculative_tokens": 2})
+@pytest.mark.parametrize(
+    ("config", "complaint"),
+    [
+        ({"method": "guess", "num_speculative_tokens": 2}, "an object such as"),
+        ({"model": "draft"}, "num_speculative_tokens"),
+        ({"method": "draft_model", "num_speculative_tokens": 2}, "an object such as"),
+        ({"method": "mtp", "tokens": 2}, "without tokens"),
+        ({"method": "mtp", "num_speculative_tokens": 0}, "in which num_speculative_tokens is"),
+    ],
+)
+def test_mistakes_are_refused(tiny, config, complaint):
+    with pytest.raises(StartError, match=complaint):
+        LLM(tiny, speculative_config=config)
 
 
 def test_accepted_tokens_reach_the_metrics(tiny):

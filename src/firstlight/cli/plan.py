@@ -9,6 +9,7 @@ from firstlight.startup.devices import parse_gpus, rank_count
 from firstlight.startup.plan import check_flags, draft_plan, select_kernels
 from firstlight.startup.report import plan_json, plan_table
 from firstlight.startup.source import Finder
+from firstlight.startup.speculation import find_draft
 
 FLAGS = {
     "gpus SPEC": "Plan for GPUs that are elsewhere, such as 8xH800. With no parallel size, all are used.",
@@ -26,8 +27,9 @@ def run(arguments: list[str]) -> int:
     if gpus and "tensor-parallel-size" not in settings.given:
         settings = _over_all(settings, len(gpus))
     finder = Finder(settings)
-    source = finder.at_hand()
-    plan = select_kernels(draft_plan(settings, source, finder.notices + check_flags(settings, source), gpus))
+    source, draft = finder.at_hand(), find_draft(settings)
+    notices = finder.notices + check_flags(settings, source)
+    plan = select_kernels(draft_plan(settings, source, notices, gpus, draft_source=draft.at_hand() if draft else None))
     if given.get("json"):
         print(json.dumps(plan_json(plan), indent=2))
         return 0

@@ -93,7 +93,7 @@ class Settings:
 
     # Generation
     seed: int = option(0, whole(0, 2**63), "Seeds the requests that bring no seed.")
-    speculative_config: Speculation | None = option(None, speculation, "Speculate by prompt look-up (method ngram).")
+    speculative_config: Speculation | None = option(None, speculation, "Speculate with a draft model, mtp or ngram.")
     generation_config: str = option("auto", text, "Sampling defaults: auto (the model's), vllm (none) or a folder.")
     override_generation_config: dict[str, Any] = option({}, json_object, "Sampling defaults that replace the model's.")
     max_logprobs: int = option(20, whole(-1), "The most alternatives that a request may ask for; -1 for no limit.")

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from firstlight.config.settings import Settings
 from firstlight.engine.delta import Delta
+from firstlight.engine.drafting.drafter import Ran
+from firstlight.engine.drafting.rounds import Drafting, Rounds
 from firstlight.engine.generation import Generation
 from firstlight.engine.lineup import Lineup
 from firstlight.engine.pacing import Pacer
@@ -35,8 +37,10 @@ class _Launched(NamedTuple):
 
 
 class Engine:
-    def __init__(self, workers: Workers, limits: Limits, text: TextKit, settings: Settings) -> None:
-        self.workers, self.stats = workers, Stats()
+    def __init__(
+        self, workers: Workers, limits: Limits, text: TextKit, settings: Settings, drafting: Drafting | None = None
+    ) -> None:
+        self.workers, self.stats, self._drafting = workers, Stats(), drafting
         self._limits, self._text, self._speculation = limits, text, settings.speculative_config
         self._seeds = random.Random(settings.seed)
         self._pacer = Pacer(limits.costs)
@@ -45,6 +49,7 @@ class Engine:
 
     def _begin_afresh(self) -> None:
         self.scheduler = Scheduler(self._limits)
+        self._rounds = Rounds(self._drafting, self.scheduler) if self._drafting else None
         self._pictures = PictureQueue(self.workers)
         self._generations: dict[Sequence, Generation] = {}
         self._new_masks: list[futures.Future[Any]] = []
@@ -103,9 +108,16 @@ class Engine:
         for generation in live:
             self._retire(generation)
 
+    def forget_prefixes(self) -> None:
+        self.scheduler.forget_all()
+        if self._rounds:
+            self._rounds.drafter.forget_prefixes()
+
     def launch(self) -> None:
         """Give the workers as many batches as they take, without waiting for any."""
         self._lineup.refresh()
+        if self._rounds and self._rounds.is_due:  # drafting takes time, so it is left to `step`
+            return
         if self._new_masks:  # most take far less time than the step that their sequences would miss
             futures.wait(self._new_masks, self._pacer.shared_seconds / 8)
             self._new_masks = []
@@ -121,11 +133,16 @@ class Engine:
 
     def step(self) -> list[Delta]:
         """It may return with nothing done, while every sequence waits for its mask or its picture."""
+        if self._rounds and self._rounds.is_due:
+            self._rounds.draft()
         self.launch()
         deltas, stepped = [], bool(self._in_flight)
         if stepped:
             chunks, work, began = self._in_flight.popleft()
-            deltas = self._update(chunks, self.workers.collect())
+            samples = self.workers.collect()
+            if self._rounds:
+                self._rounds.note_step(self._ran(chunks), time.monotonic() - began)
+            deltas = self._update(chunks, samples)
             self._pacer.observe(work, time.monotonic() - began)
         self._lineup.refresh()
         seconds = self._pacer.shared_seconds if stepped else PICTURE_SECONDS
@@ -140,6 +157,10 @@ class Engine:
         allowance = self._pacer.allowance(self._lineup.has_rivals) if self._is_paced else UNLIMITED
         return self.scheduler.schedule(-(-active // self.workers.depth), allowance)
 
+    def _ran(self, chunks: list[Chunk]) -> Ran:
+        generations = (self._generations.get(chunk.sequence) for chunk in chunks)
+        return list(zip(chunks, (item.request.prompt.pictures if item else () for item in generations), strict=True))
+
     def _update(self, chunks: list[Chunk], samples: Samples) -> list[Delta]:
         deltas, row, now = [], 0, time.monotonic()
         self.stats.histograms["iteration_tokens_total"].observe(sum(len(chunk.tokens) for chunk in chunks))
@@ -149,6 +170,8 @@ class Engine:
                 known = len(chunk.sequence.tokens)
                 generation.absorb(chunk, samples, row)
                 self._count(generation, chunk, known, now)
+                if self._rounds and len(chunk.sequence.tokens) > known:
+                    self._rounds.note_tokens(chunk.sequence, known, generation.room_for_drafts)
                 if delta := generation.take_delta():
                     deltas.append(delta)
                 if generation.finish_reason:
@@ -171,5 +194,7 @@ class Engine:
         prompt = len(generation.request.prompt.tokens)
         self.stats.count_end(generation.timeline, generation.finish_reason or "abort", prompt, generation.generated)
         generation.close()
+        if self._rounds:
+            self._rounds.forget(generation.sequence)
         self._lineup.remove(generation)
         del self._generations[generation.sequence]

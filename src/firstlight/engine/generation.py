@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from firstlight.config.sampling import GREEDY_BELOW
-from firstlight.config.speculation import Speculation
+from firstlight.config.speculation import NGRAM, Speculation
 from firstlight.engine.delta import Delta, Scored
 from firstlight.engine.stats import Timeline
 from firstlight.errors import EngineError, RequestError
@@ -52,7 +52,7 @@ class Generation:
         )
         self.finish_reason: str | None = None
         self.timeline = Timeline(request.arrived)
-        self._lookup = PromptLookup(speculation) if speculation and not request.grammars else None
+        self._lookup = PromptLookup(speculation) if speculation and speculation.method == NGRAM else None
         self._constraint = Constraint(request.grammars, text.tokenizer, text.vocabulary) if request.grammars else None
         self._error: Exception | None = None
         self._params, self._tokenizer, self._vocabulary = params, text.tokenizer, text.vocabulary
@@ -78,6 +78,11 @@ class Generation:
     @property
     def generated(self) -> int:
         return len(self.sequence.tokens) - len(self.request.prompt.tokens)
+
+    @property
+    def room_for_drafts(self) -> int:
+        """None under a grammar, whose next mask depends on the token before."""
+        return 0 if self.finish_reason or self._constraint else self.request.max_tokens - self.generated - 1
 
     def draws(self, chunk: Chunk) -> list[Draw]:
         """What to do with the logits of each of the chunk's wanted rows."""
@@ -148,10 +153,8 @@ class Generation:
                 break
         if self.generated > before:
             self.sequence.settle()
-            if self._lookup and not self.finish_reason:
-                self.sequence.drafts = self._lookup.drafts(
-                    self.sequence.tokens, self.request.max_tokens - self.generated - 1
-                )
+            if self._lookup and self.room_for_drafts:
+                self.sequence.drafts = self._lookup.drafts(self.sequence.tokens, self.room_for_drafts)
 
     def _accept(self, token: int, samples: Samples, row: int) -> None:
         params = self._params

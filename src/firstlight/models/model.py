@@ -6,6 +6,7 @@ from firstlight.backends.backend import Capacity, Target
 from firstlight.backends.chains import has_fused_kernel
 from firstlight.checkpoint.contents import Checkpoint
 from firstlight.checkpoint.files import Json
+from firstlight.errors import StartError
 from firstlight.ir.ops import Inject
 from firstlight.ir.passes.fusion import fuse
 from firstlight.ir.passes.pruning import prune_rows
@@ -18,6 +19,7 @@ from firstlight.models.layers import vision
 from firstlight.models.layers.builder import Builder
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.layers.vision_spec import Vision, with_processor
+from firstlight.models.prediction import PredictionLayer
 
 _TYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
@@ -29,6 +31,8 @@ class Source(Checkpoint):
     quantization: str | None = None  # the value of --quantization
     takes_pictures: bool = True  # if it can
     processor: Json = field(default_factory=dict)  # the value of --mm-processor-kwargs
+    is_draft: bool = False  # its guesses cannot change an output, so its floats are held in 8 bits
+    predicts: bool = False  # its MTP layer is wanted
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,9 @@ class Model:
     def __init__(self, source: Source) -> None:
         self.network = read_network(source.config)
         self._weights = weights = source.weights(source.quantization)
-        self._rounds_to_fp8 = bool(source.quantization) and weights.title is None
+        self._rounds_to_fp8 = bool(source.quantization or source.is_draft) and weights.title is None
+        self._is_draft = source.is_draft
+        self.prediction = self._build_prediction(source) if source.predicts else "its MTP layer was not asked for."
         self.tower = self._build_tower(source)
         self._builders: dict[tuple[int, int], Builder] = {}
         self._programs: dict[tuple[Shard, str], list[Program]] = {}
@@ -73,6 +79,20 @@ class Model:
             self._programs[shard, target.backend] = fused
         return self._programs[shard, target.backend]
 
+    def _build_prediction(self, source: Source) -> PredictionLayer | str:
+        """The MTP layer, or why there is none."""
+        if not (mark := self.network.prediction_mark):
+            return f"firstlight runs no MTP layer for {self.network.architecture}."
+        if source.path.is_file():
+            return "firstlight reads no MTP layer from a GGUF file."
+        is_declared = not source.has_weights and self.network.config.get("mtp_num_hidden_layers", 0)
+        if not (is_declared or self._weights.has(mark)):
+            return "this checkpoint has no MTP layer."
+        try:
+            return PredictionLayer(self.network, self._weights)
+        except StartError as error:
+            return f"the MTP layer cannot be read. {error.message}"
+
     def _build_tower(self, source: Source) -> Tower | None:
         if self.network.vision is None:
             return None
@@ -89,5 +109,6 @@ class Model:
         if place not in self._builders:
             builder = self._builders[place] = Builder(self._weights, *place, self._rounds_to_fp8)
             builder.picture_levels = len(self.tower.program.outputs) if self.tower else 0
+            builder.rounds_head, builder.shows_hidden = self._is_draft, isinstance(self.prediction, PredictionLayer)
             self.network.build(builder)
         return self._builders[place]

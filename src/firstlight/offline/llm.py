@@ -126,7 +126,7 @@ class LLM:
         with self._lock:
             for engine in self._engines:
                 with engine.interruptible():
-                    engine.scheduler.forget_all()
+                    engine.forget_prefixes()
         return True
 
     def _prompt(self, item: Any) -> Prompt:

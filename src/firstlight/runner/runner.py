@@ -7,6 +7,7 @@ from firstlight.backends.backend import Advance, Capacity, Footprint, ProcessGro
 from firstlight.ir.batch import Batch, EncoderOrder, Result
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model
+from firstlight.models.prediction import PredictionLayer
 from firstlight.runner import trials
 from firstlight.runner.pictures import PictureEncoder
 
@@ -16,7 +17,7 @@ class Runner:
 
     def __init__(
         self,
-        model: Model,
+        model: Model | PredictionLayer,
         shard: Shard,
         target: Target,
         kernels: dict[str, str],
@@ -25,7 +26,7 @@ class Runner:
         process_group: ProcessGroup | None = None,
     ) -> None:
         program, *tower = model.programs_of(shard, target)
-        self._rotaries = {name: model.rotaries[name] for name in program.inputs}
+        self._rotaries = {name: model.rotaries[name] for name in program.inputs if name in model.rotaries}
         self._capacity = capacity
         if target.cpus:
             os.sched_setaffinity(0, target.cpus)

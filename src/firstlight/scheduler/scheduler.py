@@ -88,6 +88,13 @@ class Scheduler:
         self._cache.end_step(step.chunks, self.waiting)
         return step.chunks
 
+    def make_room(self, sequence: Sequence, drafts: int) -> bool:
+        """Take blocks now for drafts that are still to be made, if there are free ones."""
+        sequence.drafts = [0] * drafts
+        fits = self._cache.grow(sequence) and bool(sequence.drafts)
+        sequence.drafts = []
+        return fits
+
     def forget_all(self) -> None:
         """Empty the prefix cache."""
         self._cache.forget_all()

@@ -17,6 +17,7 @@ from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model
 from firstlight.startup.devices import Devices, MemoryBudget
 from firstlight.startup.pools import SLOTS, Demand, Pools, total_bytes, unit_bytes
+from firstlight.startup.speculation import Draft
 
 CPU_STEP_TOKENS = 512  # enough rows to be bound by arithmetic, few enough to keep other streams flowing
 GPU_STEP_TOKENS = 8192
@@ -25,6 +26,7 @@ HOST_RESERVE = 128 << 20  # the tokenizer, the server and requests
 GPU_RESERVE = 1 << 30  # the CUDA context, libraries' workspaces and graphs
 CUDA_CONTEXT = 512 << 20  # the part of that reserve which is gone before anything can be measured
 MOST_GRAPH_ROWS = 256
+MOST_DRAFTING = 32  # sequences that get drafts in one step
 LARGE_CACHE = 8 << 30  # by default a CPU's cache stops here, unless one context needs more
 
 
@@ -43,12 +45,20 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class DraftMemory:
+    capacity: Capacity
+    weights: int
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
     context: int
     capacity: Capacity
     fullest: Usage  # of the rank that limits the cache
     pools: Pools  # their blocks or slots
     running: Pools  # those that a sequence of the whole context holds
+    draft: DraftMemory | None = None  # `fullest` includes its weights
 
     @property
     def cache_bytes(self) -> int:
@@ -87,6 +97,45 @@ def _usage(model: Model, shard: Shard, target: Target, budget: MemoryBudget, ste
         working += _working_bytes(tower[0], target, largest) + total_bytes(unit_bytes(tower[0], target), largest.blocks)
     weights = sum(program.weight_bytes(target.float_bytes) for program in programs)
     return Usage(budget, weights, working, unit_bytes(decoder, target))
+
+
+def _draft_step(draft: Draft, step: Capacity) -> Capacity:
+    """An MTP layer reads all that a step has read. A draft model goes at its own pace."""
+    tokens = min(step.tokens, CPU_STEP_TOKENS) if draft.positions else step.tokens
+    return Capacity(tokens, min(tokens, MOST_DRAFTING), {})
+
+
+def _with_draft(usage: Usage, draft: Draft, target: Target, step: Capacity) -> Usage:
+    """An MTP layer's cache makes each block larger. A draft model's is apart, and the least of it is counted here."""
+    program, own = draft.program(target), _draft_step(draft, step)
+    units, working = unit_bytes(program, target), usage.working + _working_bytes(program, target, own)
+    weights = usage.weights + program.weight_bytes(target.float_bytes)
+    if draft.positions:
+        return Usage(usage.budget, weights, working + _least_draft_cache(units, own), usage.units)
+    return Usage(usage.budget, weights, working, usage.units | {FULL: usage.units.get(FULL, 0) + units[FULL]})
+
+
+def _least_draft_cache(units: Pools, step: Capacity) -> int:
+    return total_bytes(units, Demand(step.tokens, 1, True).least(units, BLOCK_TOKENS))
+
+
+def _draft_share(settings: Settings, units: Pools, usage: Usage, demand: Demand, budget: int, context: int) -> int:
+    """A draft model's part of the cache's memory: in proportion, but never what a context that was asked for needs."""
+    own, other = (demand.comfortable_bytes(each, context) for each in (units, usage.units))
+    needed = total_bytes(usage.units, demand.least(usage.units, settings.max_model_len or BLOCK_TOKENS))
+    return max(0, min(budget * own // (own + other), budget - needed))
+
+
+def _draft_memory(draft: Draft, target: Target, served: Capacity, share: int) -> DraftMemory:
+    program, step = draft.program(target), _draft_step(draft, served)
+    units, pools, context = unit_bytes(program, target), served.blocks, served.context
+    if draft.positions:
+        demand, budget = Demand(step.tokens, step.selected, True), share + _least_draft_cache(units, step)
+        context = demand.longest_context(units, budget, min(context, draft.positions), True)
+        pools = demand.sizes(units, budget, context)
+    blocks = {window: pools[window] for window in units if window != SLOTS}
+    capacity = dataclasses.replace(step, blocks=blocks, slots=pools.get(SLOTS, 0), context=context)
+    return DraftMemory(capacity, program.weight_bytes(target.float_bytes), total_bytes(units, pools))
 
 
 def _measured(usage: Usage, footprint: Footprint) -> Usage:
@@ -148,6 +197,7 @@ def fit_memory(
     shards: list[Shard],
     devices: Devices,
     measured: list[Footprint] | None = None,
+    draft: Draft | None = None,
 ) -> MemoryPlan:
     """All ranks get pools of the sizes that every one can hold."""
     target, context = devices.target, settings.max_model_len or model.network.positions
@@ -158,7 +208,12 @@ def fit_memory(
     step, demand = Capacity(tokens, selected, {}, context=context), Demand(tokens, settings.max_num_seqs, drafts > 0)
     usages = [_usage(model, *rank, step) for rank in zip(itertools.cycle(shards), devices.targets, devices.budgets)]
     usages = list(map(_measured, usages, measured)) if measured else usages
-    budgets = [_cache_budget(settings, target, usage, demand, context) for usage in usages]
+    usages = [_with_draft(usages[0], draft, target, step)] if draft else usages
+    budgets, share = [_cache_budget(settings, target, usage, demand, context) for usage in usages], 0
+    if draft and draft.positions:
+        units = unit_bytes(draft.program(target), target)
+        share = _draft_share(settings, units, usages[0], demand, budgets[0], context)
+        budgets[0] -= share
     context, _, rank = min(
         (demand.longest_context(usage.units, budget, context, bool(settings.max_model_len)), usage.left, rank)
         for rank, (usage, budget) in enumerate(zip(usages, budgets, strict=True))
@@ -176,4 +231,5 @@ def fit_memory(
         context=context,
         graph_rows=min(settings.max_num_seqs, selected, MOST_GRAPH_ROWS) * replays,
     )
-    return MemoryPlan(context, capacity, usages[rank], pools, demand.running(pools, context))
+    drafting = _draft_memory(draft, target, capacity, share) if draft else None
+    return MemoryPlan(context, capacity, usages[rank], pools, demand.running(pools, context), drafting)

@@ -7,6 +7,7 @@ from typing import Any
 
 from firstlight.backends.backend import Footprint
 from firstlight.config.settings import Settings
+from firstlight.config.speculation import MTP
 from firstlight.ir.program import Program
 from firstlight.ir.state import KvCache
 from firstlight.ir.weights import Encoding
@@ -21,6 +22,7 @@ from firstlight.startup.costs import costs_of
 from firstlight.startup.devices import Devices, choose_devices, preferred_attention, rank_count
 from firstlight.startup.gpu_checks import FoundGpu
 from firstlight.startup.memory import MemoryPlan, fit_memory
+from firstlight.startup.speculation import Draft, asks_for, choose_draft
 
 QUICK_PIXELS = 2_000_000
 
@@ -35,6 +37,7 @@ class StartPlan:
     memory: MemoryPlan
     notices: list[str]
     verdicts: list[selection.Verdict]  # none until the kernels are selected
+    draft: Draft | None = None
 
     @property
     def kernels(self) -> dict[str, str]:
@@ -43,7 +46,9 @@ class StartPlan:
     @property
     def programs(self) -> list[Program]:
         """Of one replica's ranks. The first is the first rank's decoder."""
-        return [program for shard in self.shards for program in self.model.programs_of(shard, self.devices.target)]
+        target = self.devices.target
+        served = [program for shard in self.shards for program in self.model.programs_of(shard, target)]
+        return [*served, self.draft.program(target)] if self.draft else served
 
     @property
     def examples(self) -> Examples:
@@ -89,6 +94,8 @@ def _notices(settings: Settings, model: Model, devices: Devices, memory: MemoryP
         )
     if settings.activation_dtype == "int8" and not target.int8_inputs:
         notices.append("--activation-dtype int8 has no effect: it needs integer weights and the native CPU kernels.")
+    if memory.draft and (longest := memory.draft.capacity.context) < memory.context:
+        notices.append(f"The draft model's context is {longest:,} tokens. Longer sequences go on without drafts.")
     if devices.crowded:
         notices.append("There are more ranks than cores, so they share cores, which is slow.")
     if model.network.is_multimodal and not model.network.vision:
@@ -123,23 +130,27 @@ def draft_plan(
     notices: list[str],
     gpus: list[FoundGpu] | None = None,
     devices: Devices | None = None,
+    draft_source: Source | None = None,
 ) -> StartPlan:
     """All but the kernels. `notices` are those of `check_flags`.
 
     The devices are this machine's, unless `gpus` describes others or they are known already.
     """
-    model = Model(source)
+    model = Model(dataclasses.replace(source, predicts=asks_for(settings, MTP)))
     shards = all_shards(
         model.splits, model.network.layers, settings.tensor_parallel_size, settings.pipeline_parallel_size
     )
     devices = devices or choose_devices(settings, rank_count(settings), model.float_types, gpus)
+    if devices.target.device != "cpu" and not isinstance(model.prediction, str):
+        model = Model(source)
+    settings, draft, about_drafts = choose_draft(settings, model, draft_source, devices.target)
     programs = [program for shard in shards for program in model.programs_of(shard, devices.target)]
     int8_inputs = model.int8_inputs if settings.activation_dtype == "auto" else settings.activation_dtype == "int8"
     int8_inputs &= devices.target.backend == "cpu" and has_integer_weights(programs)
     devices = devices.with_fields(**weight_traits(programs), int8_inputs=int8_inputs)
-    memory = fit_memory(settings, model, shards, devices)
-    notices = notices + _notices(settings, model, devices, memory)
-    return StartPlan(settings, source, model, devices, shards, memory, notices, [])
+    memory = fit_memory(settings, model, shards, devices, draft=draft)
+    notices = notices + about_drafts + _notices(settings, model, devices, memory)
+    return StartPlan(settings, source, model, devices, shards, memory, notices, [], draft)
 
 
 def _judge_here(plan: StartPlan, ruled_out: list[selection.Verdict]) -> list[list[selection.Verdict]]:

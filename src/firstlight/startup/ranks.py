@@ -2,13 +2,20 @@
 
 import dataclasses
 from collections import Counter
+from functools import partial
 from importlib.util import find_spec
 
 from firstlight.config.settings import Settings
 from firstlight.console import progress
+from firstlight.engine.drafting.layer import LayerDrafter
+from firstlight.engine.drafting.model import ModelDrafter
+from firstlight.engine.drafting.rounds import Drafting
 from firstlight.errors import Cause, StartError
+from firstlight.models.layers.sharding import Shard
+from firstlight.models.prediction import PredictionLayer
 from firstlight.probing import selection
 from firstlight.runner.runner import Runner
+from firstlight.scheduler.scheduler import Limits
 from firstlight.startup.devices import Devices, own_share, rank_count
 from firstlight.startup.plan import StartPlan
 from firstlight.workers.base import Workers
@@ -66,9 +73,26 @@ def start_processes(settings: Settings) -> RankPool | None:
     return RankPool([ProcessHandle() for _ in range(rank_count(settings))], settings.distributed_timeout_seconds)
 
 
+def load_draft(plan: StartPlan, worker: Workers) -> Drafting | None:
+    draft, memory, settings = plan.draft, plan.memory.draft, plan.settings
+    if not (draft and memory and settings.speculative_config and isinstance(worker, LocalWorker)):
+        return None
+    own = memory.capacity
+    with progress("Loading the draft", memory.weights, "B", delay=1) as advance:
+        runner = Runner(draft.model, Shard(), plan.devices.target, plan.kernels, own, advance)
+    sizes = settings.speculative_config.num_speculative_tokens, own.selected, plan.model.network.vocabulary
+    if isinstance(draft.model, PredictionLayer):
+        return Drafting(partial(LayerDrafter, runner, draft.model.table, worker), *sizes)
+    limits = Limits(
+        own.tokens, settings.max_num_seqs, own.tokens, own.blocks, own.slots, settings.enable_prefix_caching
+    )
+    return Drafting(partial(ModelDrafter, runner, limits, own.context), *sizes)
+
+
 def load_replicas(plan: StartPlan, pool: RankPool | None) -> list[Workers]:
     targets, shards, capacity = plan.devices.targets, plan.shards, plan.memory.capacity
     size = plan.settings.data_parallel_size * sum(item.weight_bytes(targets[0].float_bytes) for item in plan.programs)
+    size -= plan.memory.draft.weights if plan.memory.draft else 0
     on_cpu = plan.devices.target.device == "cpu"
     if pool is None:
         with progress("Loading weights", size, "B", delay=1) as advance:

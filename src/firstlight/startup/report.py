@@ -65,6 +65,21 @@ def _state_rows(plan: StartPlan) -> list[tuple[str, str]]:
     return rows
 
 
+def _draft_rows(plan: StartPlan) -> list[tuple[str, str]]:
+    draft, memory, asked = plan.draft, plan.memory.draft, plan.settings.speculative_config
+    if not (draft and memory and asked):
+        return []
+    sizes = f"{size_text(memory.weights)} of the weights, and a cache of {size_text(memory.cache_bytes)}"
+    return [("draft", f"{draft.title}, up to {asked.num_speculative_tokens} at a time; {sizes}")]
+
+
+def _draft_json(plan: StartPlan) -> dict[str, Any] | None:
+    if not (plan.draft and (memory := plan.memory.draft)):
+        return None
+    sizes = {"weight_bytes": memory.weights, "cache_bytes": memory.cache_bytes}
+    return {"model": plan.draft.title, **sizes, "max_model_len": memory.capacity.context}
+
+
 def plan_table(plan: StartPlan, address: str | None = None) -> str:
     model, memory, usage = plan.model, plan.memory, plan.memory.fullest
     kinds = filter(None, [model.network.architecture, model.format_title, plan.devices.target.dtype])
@@ -83,6 +98,7 @@ def plan_table(plan: StartPlan, address: str | None = None) -> str:
         *_activation_rows(plan),
         ("memory", f"{sizes}, of {size_text(usage.budget.size)} {usage.budget.source}"),
         *_state_rows(plan),
+        *_draft_rows(plan),
         (
             "context",
             f"{memory.context:,} tokens{longest}; room for {memory.concurrency:,.1f} at once",
@@ -116,6 +132,7 @@ def plan_json(plan: StartPlan) -> dict[str, Any]:
         "kv_cache_bytes_per_device": memory.cache_bytes,
         "kv_cache_tokens": memory.cache_tokens,
         "state": _state(plan),
+        "draft": _draft_json(plan),
         "max_model_len": memory.context,
         "max_concurrency": round(memory.concurrency, 2),
         "notices": plan.notices,

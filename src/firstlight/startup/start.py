@@ -14,6 +14,7 @@ from firstlight.startup import ranks
 from firstlight.startup.plan import StartPlan, check_flags, draft_plan, refit, select_kernels
 from firstlight.startup.report import plan_table
 from firstlight.startup.source import Finder
+from firstlight.startup.speculation import check_tokenizer, find_draft
 from firstlight.workers.base import Workers
 
 
@@ -40,13 +41,20 @@ def start(settings: Settings, address: str | None = None) -> Started:
     finder, pool, devices = Finder(settings), None, None
     notices = finder.notices + check_flags(settings, finder.declared)
     ranks.check_extras(settings)
+    draft = find_draft(settings)
     with contextlib.ExitStack() as on_failure:
         if settings.distributed_executor_backend == "ray":
             pool, devices = ranks.join_cluster(settings, Model(finder.declared).float_types)
             on_failure.callback(pool.close)
-        if not finder.is_local:  # refuse what cannot work before a long download
-            devices = draft_plan(settings, finder.declared, notices, devices=devices).devices
-        plan = draft_plan(settings, finder.with_weights(), notices, devices=devices)
+        source = draft.declared if draft else None
+        if not finder.is_local or draft:  # refuse what cannot work before a long download
+            known = finder.with_weights() if finder.is_local else finder.declared
+            early = draft_plan(settings, known, notices, None, devices, source)
+            devices = early.devices
+            if draft and early.draft:
+                check_tokenizer(settings, finder.tokenizer_path(), draft.tokenizer_path())
+                source = draft.with_weights()
+        plan = draft_plan(settings, finder.with_weights(), notices, None, devices, source)
         text = load_text_kit(settings, plan.source, finder.tokenizer_path(), plan.model.network.vocabulary)
         plan = select_kernels(plan, partial(ranks.judge_on_nodes, plan, pool) if pool else None)
         log.info("%s", plan_table(plan, address))
@@ -57,8 +65,9 @@ def start(settings: Settings, address: str | None = None) -> Started:
         replicas = ranks.load_replicas(plan, pool)
         if plan.devices.target.device != "cpu":
             plan = _size_cache(plan, replicas)
+        drafting = ranks.load_draft(plan, replicas[0])
         on_failure.pop_all()
     if pool:
         pool.serving = True
     intake = Intake(settings, plan.model, plan.memory.context, text)
-    return Started(plan, intake, [Engine(replica, plan.limits, text, settings) for replica in replicas])
+    return Started(plan, intake, [Engine(replica, plan.limits, text, plan.settings, drafting) for replica in replicas])

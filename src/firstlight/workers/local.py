@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from firstlight.backends.backend import Capacity, Footprint
 from firstlight.ir.batch import Batch, EncoderOrder, Samples
+from firstlight.ir.floats import Array
 from firstlight.runner.runner import Runner
 
 
@@ -13,12 +14,15 @@ class LocalWorker:
     def __init__(self, runner: Runner, encodes_in_slices: bool) -> None:
         self.runner, self.encodes_in_slices = runner, encodes_in_slices
         self._batches: list[Batch] = []
+        self.outputs: dict[str, Array] = {}  # of the last step
 
     def submit(self, batch: Batch) -> None:
         self._batches.append(batch)
 
     def collect(self) -> Samples:
-        return self.runner.step(self._batches.pop()).samples
+        result = self.runner.step(self._batches.pop())
+        self.outputs = result.outputs
+        return result.samples
 
     def encode(self, order: EncoderOrder) -> bool:
         return self.runner.encode(order)

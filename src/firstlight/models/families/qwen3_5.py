@@ -10,7 +10,7 @@ from firstlight.models.layers.attention import attend, read_heads, rotate, write
 from firstlight.models.layers.builder import Module
 from firstlight.models.layers.decoder import Decoder
 from firstlight.models.layers.feed_forward import experts, gated_mlp, read_function, read_mixture, route
-from firstlight.models.layers.linear import linear, linears
+from firstlight.models.layers.linear import linear, linear_of_pair, linears
 from firstlight.models.layers.recurrent import convolve, delta_rule, unit_length
 from firstlight.models.layers.rotary import read_rotary, with_interleaved_axes
 from firstlight.models.layers.sharding import Heads
@@ -32,7 +32,8 @@ FIXED: dict[str, tuple[object, ...]] = {
 
 class Network(Decoder):
     defaults = {"head_dim": 256, "max_position_embeddings": 32768, "shared_expert_intermediate_size": 512}
-    skipped: tuple[str, ...] = ("mtp",)  # the multi-token-prediction layer
+    skipped: tuple[str, ...] = ("mtp",)  # the multi-token-prediction layer, unless `predict` runs it
+    prediction_mark = "mtp.fc.weight"
     norm_offset = 1
 
     def __init__(self, architecture: str, whole: Config) -> None:
@@ -58,12 +59,18 @@ class Network(Decoder):
     def forward(self, model: Module) -> Tensor:
         x = self.embed(model)
         for index, layer in model.layers.each_layer(self.layers):
-            normed, is_linear = self.norm(layer.input_layernorm, x), self.types[index] == LINEAR
-            x = x + (
-                self.delta_net(layer.linear_attn, normed) if is_linear else self.attention(layer.self_attn, normed)
-            )
-            x = x + self.feed_forward(layer.mlp, self.norm(layer.post_attention_layernorm, x))
+            x = self.layer(layer, x, self.types[index] == LINEAR)
         return self.logits(model, self.norm(model.norm, x))
+
+    def predict(self, embedded: Tensor, hidden: Tensor) -> Tensor:
+        mtp = Module(hidden.builder, "mtp")
+        pair = self.norm(mtp.pre_fc_norm_embedding, embedded), self.norm(mtp.pre_fc_norm_hidden, hidden)
+        return self.norm(mtp.norm, self.layer(mtp.layers[0], linear_of_pair(mtp.fc, *pair, self.hidden), False))
+
+    def layer(self, layer: Module, x: Tensor, is_linear: bool) -> Tensor:
+        normed = self.norm(layer.input_layernorm, x)
+        x = x + (self.delta_net(layer.linear_attn, normed) if is_linear else self.attention(layer.self_attn, normed))
+        return x + self.feed_forward(layer.mlp, self.norm(layer.post_attention_layernorm, x))
 
     def attention(self, attention: Module, x: Tensor) -> Tensor:
         q, gate = linears(attention.q_proj, x, self.queries, self.queries, bias=self.bias, interleaved=True)

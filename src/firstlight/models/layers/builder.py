@@ -20,6 +20,8 @@ class Builder:
     def __init__(self, weights: Weights, rank: int = 0, ranks: int = 1, rounds_to_fp8: bool = False) -> None:
         self.weights, self.rank, self.ranks, self.rounds_to_fp8 = weights, rank, ranks, rounds_to_fp8
         self.program = Program([])
+        self.rounds_head = False  # the output layer too, which only a draft can afford
+        self.shows_hidden = False  # the final hidden states are an output, for an MTP layer
         self.picture_levels = 0  # how many sets of features a picture brings
         self.layer_starts: list[int] = []  # the index of each layer's first op
         self.splits: dict[Split, None] = {}  # every way in which the model shares columns among ranks

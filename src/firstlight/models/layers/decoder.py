@@ -8,7 +8,7 @@ from firstlight.checkpoint.config import Config
 from firstlight.ir import ops
 from firstlight.ir.state import FULL
 from firstlight.ir.values import Value
-from firstlight.ir.weights import Projection
+from firstlight.ir.weights import Encoding, Matrix, Projection
 from firstlight.models.layers.builder import Builder, Module
 from firstlight.models.layers.linear import embedding, product
 from firstlight.models.layers.sharding import Features
@@ -17,6 +17,7 @@ from firstlight.models.layers.vision import feature_name
 from firstlight.models.layers.vision_spec import Vision
 
 MAX_LAYERS = 4096
+HIDDEN = "hidden"  # the name of the final hidden states, as an output or an input
 SLIDING, GLOBAL = "sliding_attention", "full_attention"
 # Where the language model lies: alone, inside a multimodal model, or inside one as transformers 4 wrote it.
 PREFIXES = ("model", "model.language_model", "language_model.model")
@@ -27,6 +28,7 @@ class Decoder(ABC):
 
     defaults: Mapping[str, Any] = {}  # for the keys that a config leaves out
     skipped: tuple[str, ...] = ()  # modules that a checkpoint may have, and serving does not use
+    prediction_mark: str | None = None  # a tensor of its MTP layer, if it has `predict`
     norm_offset: float = 0  # added to the weights of its norms
     positions: int  # the longest sequence that it takes
     vision: Vision | None = None
@@ -43,6 +45,10 @@ class Decoder(ABC):
     @abstractmethod
     def forward(self, model: Module) -> Tensor:
         """From the step's tokens to logits."""
+
+    def predict(self, embedded: Tensor, hidden: Tensor) -> Tensor:
+        """The MTP layer: from a position's final hidden state and the next token's embedding, to the next state."""
+        raise NotImplementedError
 
     def layer_types(self, usual: str, period: int, other: str = GLOBAL) -> list[str]:
         """The config's list of the two kinds; without one, every `period`-th layer is of the other kind."""
@@ -69,8 +75,8 @@ class Decoder(ABC):
         has_level = level < x.builder.picture_levels
         return x.then(lambda out: ops.Inject(x.value, feature_name(level), out)) if has_level else x
 
-    def logits(self, model: Module, x: Tensor) -> Tensor:
-        """The output layer, for the rows that need it."""
+    def head(self, model: Module) -> Matrix:
+        """This rank's rows of the output layer."""
         builder, tokens = model.builder, Features(self.vocabulary)
         head = Module(builder, "language_model.lm_head" if model.path == PREFIXES[2] else "lm_head")
         if self.tied:
@@ -78,14 +84,22 @@ class Decoder(ABC):
             matrix = builder.tables[model.embed_tokens.path]
         else:
             matrix = builder.weights.linear(head.path, self.vocabulary, self.hidden).rows(builder.own(tokens))
-        return product(x.selected(), Projection((matrix,)), tokens)
+        return matrix.as_fp8() if builder.rounds_head and matrix.encoding is Encoding.FLOAT else matrix
+
+    def logits(self, model: Module, x: Tensor) -> Tensor:
+        """The output layer, for the rows that need it."""
+        if model.builder.shows_hidden:
+            model.builder.program.outputs[HIDDEN] = x.value
+        return product(x.selected(), Projection((self.head(model),)), Features(self.vocabulary))
+
+    def language_model(self, builder: Builder) -> Module:
+        found = (name for name in PREFIXES if builder.weights.has(f"{name}.embed_tokens.weight"))
+        return Module(builder, next(found, PREFIXES[1 if self.is_multimodal else 0]))
 
     def build(self, builder: Builder) -> None:
-        root, usual = Module(builder), PREFIXES[1 if self.is_multimodal else 0]
-        prefix = next((name for name in PREFIXES if builder.weights.has(f"{name}.embed_tokens.weight")), usual)
         for name in self.skipped:
-            root[name].skip()
-        logits = self.forward(root[prefix]).value
+            Module(builder, name).skip()
+        logits = self.forward(self.language_model(builder)).value
         if builder.ranks > 1:
             widths = tuple(len(Features(self.vocabulary).own(rank, builder.ranks)) for rank in range(builder.ranks))
             own, logits = logits, Value(self.vocabulary, selected=True)

@@ -84,6 +84,14 @@ def linear(module: Module, x: Tensor, outputs: int | Split, bias: bool = False, 
     return product(x, Projection((matrix,), (module.bias.vector(outputs),) if bias else ()))
 
 
+def linear_of_pair(module: Module, first: Tensor, second: Tensor, outputs: int) -> Tensor:
+    """Of two inputs side by side."""
+    width = first.width + second.width
+    matrix = _stored(module, outputs, width, False).as_float()
+    left, right = matrix.columns(range(first.width)), matrix.columns(range(first.width, width))
+    return product(first, Projection((left,))) + product(second, Projection((right,)))
+
+
 def linears(module: Module, x: Tensor, *splits: Split, bias: bool = False, interleaved: bool = False) -> list[Tensor]:
     """Several layers that the checkpoint stores as one matrix."""
     parts = column_parallel(module, x.width, splits, bias, interleaved=interleaved)

@@ -1,0 +1,1 @@
+"""Speculation with a draft model or an MTP layer: who guesses the next tokens, and how many."""
