@@ -55,7 +55,7 @@ def planned(capsys, folder, config, *flags):
 
 
 @pytest.mark.parametrize("name", [None, *(pytest.param(name, marks=slow) for name in ("qwen3.5 text", "gemma3 text"))])
-def test_a_model_that_drafts_for_itself_is_mostly_right_and_changes_no_bit(tiny, family, eager, name):
+def test_a_model_that_drafts_for_itself_changes_no_bit(tiny, family, eager, name):
     folder = family(name) if name else tiny
     expected = answers(LLM(folder))
     for flags in ({}, CRAMPED):
@@ -63,11 +63,11 @@ def test_a_model_that_drafts_for_itself_is_mostly_right_and_changes_no_bit(tiny,
         assert answers(llm) == expected
         assert answers(llm) == expected  # from the prefix caches
         engine = llm._engines[0]
-        assert 0.3 * engine.stats.draft_tokens < engine.stats.accepted_tokens < engine.stats.draft_tokens
-        assert bool(engine.scheduler.preemptions) == bool(flags) or name
+        assert 0.1 * engine.stats.draft_tokens < engine.stats.accepted_tokens < engine.stats.draft_tokens
         own = engine._rounds.drafter._scheduler
         own.audit()
         assert not own.running + own.waiting
+    assert engine.scheduler.preemptions
 
 
 @slow

@@ -48,10 +48,10 @@ def _parsed(key: str, value: Any) -> Any:
 
 def _method(given: dict[str, Any]) -> str:
     model = given.get("model", "").lower()
-    method: str = given.get("method", "").strip("[']")
+    method: str = given.get("method", "")
     if not method and model:
         implied = (name for name in _NAMED_IN_MODELS if name in model.rstrip("/").rpartition("/")[2])
-        method = NGRAM if model.strip("[']") == NGRAM else next(implied, DRAFT_MODEL)
+        method = NGRAM if model == NGRAM else next(implied, DRAFT_MODEL)
     if method.endswith("_mtp"):  # vLLM has such a name for each family
         return MTP
     if method == DRAFT_MODEL and model:
@@ -65,6 +65,9 @@ def speculation(value: Any) -> Speculation:
     keys = {key: item for key, item in json_object(value).items() if item is not None}
     if unknown := keys.keys() - {*_PARSERS, *_IDLE_KEYS.split()}:
         raise ValueError(f"without {min(unknown)}: its keys are {', '.join(_PARSERS)}")
+    for key in ("method", "model"):
+        if str(keys.get(key)).strip("[']") == NGRAM:  # once spelled [ngram], which a command line reads as a list
+            keys[key] = NGRAM
     given = {key: _parsed(key, item) for key, item in keys.items() if key in _PARSERS}
     method = _method(given)
     if method in (NGRAM, DRAFT_MODEL) and "num_speculative_tokens" not in given:
@@ -76,7 +79,7 @@ def speculation(value: Any) -> Speculation:
     of_a_draft = {key: given[key] for key in ("model", "revision", "quantization", "max_model_len") if key in given}
     idle = keys.keys() - given.keys()
     if method != DRAFT_MODEL:
-        idle |= of_a_draft.keys() - ({"model"} if given.get("model", "").strip("[']") == NGRAM else set())
+        idle |= of_a_draft.keys() - ({"model"} if given.get("model") == NGRAM else set())
         of_a_draft = {}
     most = given.get("num_speculative_tokens", 1)
     return Speculation(most, longest, shortest, method, **of_a_draft, without_effect=tuple(sorted(idle)))
