@@ -160,6 +160,40 @@ def test_an_interrupted_draft_leaves_nothing_behind(tiny, eager, monkeypatch):
     assert answers(llm) == expected
 
 
+@slow
+@pytest.mark.parametrize("flags", [{}, {"dtype": "float32"}])
+@pytest.mark.parametrize("method", ["draft_model", "mtp"])
+def test_an_abort_between_a_step_and_its_drafts_harms_nobody(predicting, eager, monkeypatch, method, flags):
+    folder, _ = predicting("qwen3.5 text")
+    llm = LLM(folder, speculative_config=MTP if method == "mtp" else drafted_by(folder), **flags)
+    engine, requests = llm._engines[0], []
+    add = engine.add
+    monkeypatch.setattr(engine, "add", lambda request: requests.append(request) or add(request))
+    expected = answers(llm, PROMPTS, SamplingParams(temperature=0, max_tokens=20, ignore_eos=True))[-1][1][0][0]
+    for request in requests:
+        add(request)
+    deltas = []
+    for step in range(100):
+        deltas += engine.step()
+        if step in (2, 3, 4):
+            engine.abort(requests[step - 2])
+    assert [delta.tokens for delta in deltas] == [list(expected)]
+    assert engine.stats.draft_tokens > 50
+    assert engine.scheduler.usage == 0
+
+
+@slow
+@pytest.mark.parametrize("layout", ["block", "broken"])
+def test_an_mtp_layer_may_be_quantized_and_a_broken_one_is_left_out(predicting, tmp_path, capsys, layout):
+    folder, _ = predicting("qwen3.5 moe" if layout == "broken" else "qwen3.5")
+    if layout == "broken":
+        tensors = {name: item for name, item in checkpoints.read_tensors(folder).items() if name != "mtp.norm.weight"}
+        plan = planned(capsys, checkpoints.rewrite(folder, tmp_path / "broken", tensors), MTP)
+        assert "no tensor mtp.norm.weight" in plan["notices"][0]
+    else:
+        assert planned(capsys, checkpoints.write_fp8(folder, tmp_path, layout)[0], MTP)["draft"]["weight_bytes"]
+
+
 def test_a_draft_with_another_tokenizer_is_refused(tiny, tiny_copy):
     checkpoints.write_tokenizer(tiny_copy, [*checkpoints.SPECIAL, "<|extra|>"])
     with pytest.raises(StartError, match=r"(?s)another tokenizer.*token 4 is.*fix: choose a smaller model"):

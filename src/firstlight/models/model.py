@@ -88,8 +88,8 @@ class Model:
         is_declared = not source.has_weights and self.network.config.get("mtp_num_hidden_layers", 0)
         if not (is_declared or self._weights.has(mark)):
             return "this checkpoint has no MTP layer."
-        try:
-            return PredictionLayer(self.network, self._weights)
+        try:  # with weights of its own, so that a failure leaves the model's accounts untouched
+            return PredictionLayer(self.network, source.weights(source.quantization))
         except StartError as error:
             return f"the MTP layer cannot be read. {error.message}"
 
