@@ -16,6 +16,12 @@ FL_EXPORT void* fl_pool_create(int64_t threads);
 FL_EXPORT void fl_pool_destroy(void* pool);
 // From any thread. 0 lets tasks run, 1 makes them wait, and 2 skips them.
 FL_EXPORT void fl_pool_gate(void* pool, int64_t gate);
+// One CPU for each thread.
+FL_EXPORT void fl_pool_pin(void* pool, const int32_t* cpus);
+// Logs a zero for each op, then how many tasks each of its jobs has. entries[0] counts the others. Null ends it.
+FL_EXPORT void fl_pool_record(void* pool, int64_t* entries, int64_t size);
+// The kernel set of a tape's entries whose arguments are an FlExchange. Their kind is 0.
+FL_EXPORT const void* fl_exchange_kernels();
 FL_EXPORT int64_t fl_scratch_bytes(void* pool);
 // Copies row-major weights into strips. Source row n lands on output first + n / 16 * 16 * spacing + n % 16.
 FL_EXPORT void fl_pack(void* pool, const FlMatrix* matrix, const uint8_t* source, int64_t source_stride, int64_t rows,
@@ -28,5 +34,6 @@ FL_EXPORT int64_t fl_shorten(void* pool, const void* kernels, const FlMatrix* ma
 // The machine's limits, for benchmarks. Both return how much they did: bytes read, and operations on floats or bytes.
 FL_EXPORT double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes);
 FL_EXPORT double fl_spin(void* pool, const void* kernels, int64_t rounds, int64_t in_bytes);
-// Runs the ops in order, adding each one's time to `seconds` unless that is null. Returns 0, or 1 if out of memory.
+// Runs the ops in order, adding each one's time to `seconds` unless that is null. Returns 0, or 1 if out of memory,
+// or 2 if another rank is gone.
 FL_EXPORT int64_t fl_play(void* pool, const FlOp* ops, int64_t count, const FlBatch* batch, double* seconds);

@@ -19,5 +19,7 @@ static void untyped(Pool& pool, const void* arguments, const FlBatch& batch) {
   OP(pool, *static_cast<const Arguments*>(arguments), batch);
 }
 
+struct RankGone {};  // thrown by an exchange
+
 extern const KernelSet AVX512BF16_KERNELS, AVX512_KERNELS, AVX2_KERNELS, NEON_KERNELS, PLAIN_KERNELS;
 extern const KernelSet AMX_KERNELS, AVX512VNNI_KERNELS, AVXVNNI_KERNELS, I8MM_KERNELS, DOT_KERNELS;  // only for products

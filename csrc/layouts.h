@@ -119,6 +119,7 @@ struct FlCache {
   int64_t dim;
   int64_t window;
   int64_t table;
+  int64_t is_fp8;
 };
 
 // One layer's part of each slot, with its last axis padded to a strip.
@@ -173,6 +174,19 @@ struct FlBatch {
   int32_t* out_top_tokens;
   float* out_logprobs;
   float* out_top_logprobs;
+};
+
+// A collective among ranks that all map `file` at `memory`: see csrc/exchange.cpp. A stage has `size` ranks.
+// With `widths` it gathers. Otherwise it sends if it has no `out`, receives if it has no `x`, and else sums.
+struct FlExchange {
+  uint8_t* memory;
+  int64_t file;
+  int64_t mailbox_bytes;
+  int64_t rank;
+  int64_t size;
+  FlBuffer x;
+  FlBuffer out;
+  const int64_t* widths;
 };
 
 // An entry of a tape.

@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -14,10 +15,9 @@
 #include <xmmintrin.h>
 #endif
 
-namespace {
-
-// Long enough to bridge the gap between two ops, short enough to leave the core to the HTTP server.
-constexpr auto SPIN_TIME = std::chrono::microseconds(200);
+#ifdef __linux__
+#include <pthread.h>
+#endif
 
 void relax() {
 #if defined(__x86_64__)
@@ -26,6 +26,11 @@ void relax() {
   asm volatile("yield");
 #endif
 }
+
+namespace {
+
+// Long enough to bridge the gap between two ops, short enough to leave the core to the HTTP server.
+constexpr auto SPIN_TIME = std::chrono::microseconds(200);
 
 // A condition that is awaited by spinning first and sleeping after.
 class Signal {
@@ -61,16 +66,31 @@ class Signal {
 struct alignas(64) Share {
   std::atomic<uint64_t> range{0};
 
-  int64_t claim(bool from_end) {
+  int64_t claim(bool from_end, bool& was_last) {
     uint64_t seen = range.load(std::memory_order_relaxed);
     for (;;) {
       const uint64_t next = seen & 0xffffffff, end = seen >> 32;
       if (next >= end) return -1;
+      was_last = next + 1 == end;
       if (range.compare_exchange_weak(seen, from_end ? seen - (1ull << 32) : seen + 1, std::memory_order_acquire))
         return static_cast<int64_t>(from_end ? end - 1 : next);
     }
   }
 };
+
+// A bit for each of 64 shares that still has tasks. A thief reads this in place of every share's cache line.
+struct alignas(64) Stocked {
+  std::atomic<uint64_t> bits{0};
+};
+
+#ifdef __linux__
+bool keep_on(pthread_t thread, int cpu) {
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  CPU_SET(cpu, &set);
+  return pthread_setaffinity_np(thread, sizeof set, &set) == 0;
+}
+#endif
 
 class Scratch {
  public:
@@ -96,7 +116,7 @@ class Scratch {
 }  // namespace
 
 struct Pool::State {
-  explicit State(int threads) : count(threads), shares(threads), scratch(threads) {}
+  explicit State(int threads) : count(threads), shares(threads), stocked((threads + 63) / 64), scratch(threads) {}
 
   ~State() {
     stopping = true;
@@ -111,13 +131,33 @@ struct Pool::State {
   }
 
   // `task` and `context` are read only after a claim: the job cannot end, so they cannot change, until it is counted.
-  void work(int thread) {
+  int64_t drain(int owner, int thread) {
     int64_t done = 0;
-    for (int offset = 0; offset < count; ++offset) {
-      Share& share = shares[(thread + offset) % count];
-      for (int64_t index; (index = share.claim(offset != 0)) >= 0; ++done)
-        if (passes_gate()) task(context, index, thread);
+    for (bool was_last = false; !was_last; ++done) {
+      const int64_t index = shares[owner].claim(owner != thread, was_last);
+      if (index < 0) break;
+      if (was_last) stocked[owner / 64].bits.fetch_and(~(uint64_t{1} << owner % 64), std::memory_order_relaxed);
+      if (passes_gate()) task(context, index, thread);
     }
+    return done;
+  }
+
+  // Drains the shares in [first, end) that still have tasks.
+  int64_t steal(int first, int end, int thread) {
+    int64_t done = 0;
+    while (first < end) {
+      const uint64_t bits = stocked[first / 64].bits.load(std::memory_order_relaxed) >> first % 64;
+      first += bits ? __builtin_ctzll(bits) : 64 - first % 64;
+      if (bits && first < end) done += drain(first++, thread);
+    }
+    return done;
+  }
+
+  // The next threads are robbed first: they are the likeliest to share this one's NUMA node.
+  void work(int thread) {
+    int64_t done = drain(thread, thread);
+    done += steal(thread + 1, count, thread);
+    done += steal(0, thread, thread);
     if (done != 0 && (unfinished -= done) == 0) finished.notify();
   }
 
@@ -132,9 +172,13 @@ struct Pool::State {
 
   const int count;
   std::vector<Share> shares;
+  std::vector<Stocked> stocked;
   std::vector<Scratch> scratch;
   Scratch shared;
   std::vector<std::thread> workers;
+  int caller_cpu = -1;
+  int64_t* log = nullptr;
+  int64_t log_size = 0;
   alignas(64) std::atomic<uint64_t> jobs{0};
   std::atomic<bool> stopping{false};
   Task task = nullptr;
@@ -165,6 +209,7 @@ int Pool::threads() const { return state_->count; }
 
 void Pool::run(int64_t tasks, Task task, const void* context) {
   State& state = *state_;
+  if (tasks > 0) note(tasks);
   if (tasks <= 1 || state.count == 1) {
     for (int64_t index = 0; index < tasks && state.passes_gate(); ++index) task(context, index, 0);
     return;
@@ -172,14 +217,50 @@ void Pool::run(int64_t tasks, Task task, const void* context) {
   state.task = task;
   state.context = context;
   state.unfinished.store(tasks, std::memory_order_relaxed);
-  for (int thread = 0; thread < state.count; ++thread) {
-    const uint64_t begin = tasks * thread / state.count, end = tasks * (thread + 1) / state.count;
-    state.shares[thread].range.store(end << 32 | begin, std::memory_order_release);
+  const auto start_of = [&](int thread) -> uint64_t { return tasks * thread / state.count; };
+  for (int first = 0; first < state.count; first += 64) {
+    const int end = std::min(first + 64, state.count);
+    uint64_t bits = 0;
+    for (int thread = first; thread < end; ++thread) bits |= uint64_t{start_of(thread) < start_of(thread + 1)} << (thread - first);
+    // Before the shares, since a thread that is still awake may empty one at once, and then clears its bit.
+    state.stocked[first / 64].bits.store(bits, std::memory_order_relaxed);
+    for (int thread = first; thread < end; ++thread)
+      state.shares[thread].range.store(start_of(thread + 1) << 32 | start_of(thread), std::memory_order_release);
   }
   ++state.jobs;
   state.started.notify();
   state.work(0);
   if (state.unfinished != 0) state.finished.await([&] { return state.unfinished == 0; });
+}
+
+int Pool::caller_cpu() const { return state_->caller_cpu; }
+
+// A refusal, as when the cpuset has shrunk since, leaves a thread where the system puts it.
+#ifdef __linux__
+void Pool::pin(const int32_t* cpus) {
+  state_->caller_cpu = cpus[0];
+  for (auto& worker : state_->workers) keep_on(worker.native_handle(), *++cpus);
+}
+
+Pinned::Pinned(int cpu) {
+  cpu_set_t* saved = reinterpret_cast<cpu_set_t*>(saved_);
+  moved_ = cpu >= 0 && pthread_getaffinity_np(pthread_self(), sizeof saved_, saved) == 0 && keep_on(pthread_self(), cpu);
+}
+
+Pinned::~Pinned() {
+  if (moved_) pthread_setaffinity_np(pthread_self(), sizeof saved_, reinterpret_cast<cpu_set_t*>(saved_));
+}
+#else
+void Pool::pin(const int32_t*) {}
+Pinned::Pinned(int) : saved_() {}
+Pinned::~Pinned() { (void)saved_, (void)moved_; }
+#endif
+
+void Pool::record(int64_t* entries, int64_t size) { state_->log = entries, state_->log_size = size; }
+
+void Pool::note(int64_t value) {
+  int64_t* log = state_->log;
+  if (log && log[0] + 1 < state_->log_size) log[++log[0]] = value;
 }
 
 void Pool::reserve_private(size_t bytes) {

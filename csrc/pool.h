@@ -24,6 +24,14 @@ class Pool {
   // Thread t starts on the t-th equal share of the tasks, in order, then steals from the ends of the others.
   void run(int64_t tasks, Task task, const void* context);
 
+  // Keeps thread t on cpus[t]. The caller, thread 0, is kept there only while a Pinned lives.
+  void pin(const int32_t* cpus);
+  int caller_cpu() const;  // or -1
+
+  // From now on `note` appends to entries[1..], counting in entries[0]. Every job notes its number of tasks.
+  void record(int64_t* entries, int64_t size);
+  void note(int64_t value);
+
   // Scratch memory is 64-byte aligned, and its content lasts until the next reserve. Not for use inside a task.
   void reserve_private(size_t bytes);
   uint8_t* reserve_shared(size_t bytes);
@@ -34,6 +42,19 @@ class Pool {
   struct State;
   State* state_;
 };
+
+// Keeps this thread on one CPU while it lives, unless that is -1.
+class Pinned {
+ public:
+  explicit Pinned(int cpu);
+  ~Pinned();
+
+ private:
+  uint64_t saved_[16];  // a cpu_set_t
+  bool moved_ = false;
+};
+
+void relax();  // one turn of a spinning wait
 
 // Flushes denormals on this thread while it lives. Every thread must round alike for results to repeat.
 class FlushDenormals {

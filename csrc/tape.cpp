@@ -78,6 +78,10 @@ void fl_pool_destroy(void* pool) { delete static_cast<Pool*>(pool); }
 
 void fl_pool_gate(void* pool, int64_t gate) { static_cast<Pool*>(pool)->set_gate(static_cast<Pool::Gate>(gate)); }
 
+void fl_pool_pin(void* pool, const int32_t* cpus) { static_cast<Pool*>(pool)->pin(cpus); }
+
+void fl_pool_record(void* pool, int64_t* entries, int64_t size) { static_cast<Pool*>(pool)->record(entries, size); }
+
 int64_t fl_scratch_bytes(void* pool) { return static_cast<int64_t>(static_cast<Pool*>(pool)->scratch_bytes()); }
 
 double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes) {
@@ -99,15 +103,19 @@ int64_t fl_shorten(void* pool, const void* kernels, const FlMatrix* matrix) {
 int64_t fl_play(void* pool, const FlOp* ops, int64_t count, const FlBatch* batch, double* seconds) {
   using Clock = std::chrono::steady_clock;
   const FlushDenormals flush;
+  const Pinned pinned(static_cast<Pool*>(pool)->caller_cpu());
   try {
     for (int64_t index = 0; index < count && !static_cast<Pool*>(pool)->skips(); ++index) {
       const FlOp& op = ops[index];
+      static_cast<Pool*>(pool)->note(0);
       const auto began = seconds ? Clock::now() : Clock::time_point();
       static_cast<const KernelSet*>(op.kernels)->run[op.kind](*static_cast<Pool*>(pool), op.arguments, *batch);
       if (seconds) seconds[index] += std::chrono::duration<double>(Clock::now() - began).count();
     }
   } catch (const std::bad_alloc&) {
     return 1;
+  } catch (const RankGone&) {
+    return 2;
   }
   return 0;
 }

@@ -13,6 +13,7 @@
 #include "cache.h"
 #include "rope.h"
 #include "attention.h"
+#include "attention_tasks.h"
 #include "recurrent.h"
 #include "sample.h"
 #include "screen.h"

@@ -5,7 +5,7 @@
 
 constexpr int SPAN = 512;
 constexpr int SPAN_BLOCKS = SPAN / BLOCK;
-constexpr int QUERY_ROWS = 96;  // about how many (token, head) rows a task holds
+constexpr int FP8_TILE_ROWS = TILE_ROWS < 4 ? TILE_ROWS : 4;  // a tile that decodes FP8 needs registers for that
 
 // The queries of consecutive tokens that share one key head.
 struct QueryGroup {
@@ -17,10 +17,26 @@ struct QueryGroup {
 
 INLINE int64_t group_of(const FlAttention& op) { return op.queries.width / (op.cache.heads * op.cache.dim); }
 
+// One head's blocks in one span, as a tile reads them.
+struct SpanBlocks {
+  int64_t begin, count;  // in the sequence's table
+  bool is_fp8;
+  int64_t key_bytes;
+  const uint8_t* keys[SPAN_BLOCKS];
+  const uint8_t* next[SPAN_BLOCKS];  // for each block, one to prefetch
+};
+
+// What a tile prefetches as it goes: from `offset` in each of these blocks, `pace` bytes for each line that it reads.
+struct Fetch {
+  const uint8_t* const* blocks;
+  int64_t offset, pace;
+};
+
 // A row of results: `padded` unnormalized outputs, then the top score (in powers of two) and the sum of weights.
 class Attender {
  public:
-  Attender(const FlAttention& op, const QueryGroup& queries)
+  // It computes one of `slices` parts of each output, in whole strips.
+  Attender(const FlAttention& op, const QueryGroup& queries, int64_t slice = 0, int64_t slices = 1)
       : op_(op),
         cache_(op.cache),
         run_(queries.run),
@@ -28,10 +44,15 @@ class Attender {
         length_(queries.length),
         padded_(padded_dim(cache_)),
         group_(group_of(op)),
-        rows_(run_.count * group_) {}
+        rows_(run_.count * group_),
+        first_column_(padded_ / FL_STRIP * slice / slices * FL_STRIP),
+        end_column_(padded_ / FL_STRIP * (slice + 1) / slices * FL_STRIP),
+        gain_(cache_.is_fp8 ? Fp8::GAIN : 1) {}
 
   static int64_t result_width(const FlCache& cache) { return padded_dim(cache) + FL_STRIP; }
   int64_t rows() const { return rows_; }
+  int64_t first_block() const { return first_key(0) / BLOCK; }
+  int64_t end_block() const { return divide_up(end_key(rows_ - 1), BLOCK); }
   int64_t first_span() const { return first_key(0) / SPAN; }
   int64_t spans() const { return divide_up(end_key(rows_ - 1), SPAN) - first_span(); }
 
@@ -47,38 +68,82 @@ class Attender {
     }
   }
 
-  // Computes rows [first, first + count) over one span. `next` is what to prefetch, as a distance from each block.
-  void attend(const Input* queries, int64_t first, int64_t count, int64_t span, bool goes_on, float* results) const {
-    const int64_t width = result_width(cache_);
-    const int64_t begin = larger(span * SPAN, first_key(first)) / BLOCK;
-    const int64_t end = divide_up(smaller((span + 1) * SPAN, end_key(first + count - 1)), BLOCK);
-    if (begin >= end) {
-      for (int64_t row = 0; row < count; ++row) results[row * width + padded_ + 1] = 0;
-      return;
+  // What comes next is the next span if this task `goes_on` to it, and else the next head.
+  SpanBlocks locate(int64_t span, bool goes_on) const {
+    SpanBlocks found;
+    const int64_t end = end_block();
+    found.begin = larger(span * SPAN_BLOCKS, first_block());
+    found.count = smaller((span + 1) * SPAN_BLOCKS, end) - found.begin;
+    found.is_fp8 = cache_.is_fp8, found.key_bytes = key_bytes(cache_);
+    for (int64_t block = 0; block < found.count; ++block) {
+      found.keys[block] = keys_of(cache_, run_.table[found.begin + block], kv_head_);
+      const int64_t later = found.begin + block + SPAN_BLOCKS;
+      found.next[block] = goes_on && later < end ? keys_of(cache_, run_.table[later], kv_head_) : found.keys[block] + 2 * found.key_bytes;
     }
-    const int64_t blocks = end - begin, last_block = (end_key(rows_ - 1) - 1) / BLOCK;
-    const uint8_t* keys[SPAN_BLOCKS];
-    const uint8_t* next_keys[SPAN_BLOCKS];  // those needed next: the next span's, or else the next head's
-    for (int64_t block = 0; block < blocks; ++block) {
-      keys[block] = keys_of(cache_, run_.table[begin + block], kv_head_);
-      const int64_t later = begin + block + SPAN_BLOCKS;
-      next_keys[block] = goes_on && later <= last_block ? keys_of(cache_, run_.table[later], kv_head_)
-                                                        : keys[block] + 2 * key_bytes(cache_);
+    return found;
+  }
+
+  static int64_t widened_bytes(const FlCache& cache) { return SPAN_BLOCKS * 4 * key_bytes(cache); }
+
+  // Decodes FP8 blocks into `room`, for many rows to share. That is exact, so it changes no result.
+  static void widen(SpanBlocks& blocks, uint8_t* room) {
+    constexpr int UNIT_BYTES = strip_bytes<Fp8>(Fp8::DEPTH);
+    for (int64_t block = 0; block < blocks.count; ++block, room += 4 * blocks.key_bytes) {
+      for (int64_t at = 0; at < 2 * blocks.key_bytes; at += UNIT_BYTES)
+        UNROLL for (int part = 0; part < PARTS; ++part) {
+          Operand steps[Fp8::DEPTH / STEP_DEPTH];
+          Fp8::decode(blocks.keys[block] + at + part * UNIT_BYTES / PARTS, steps);
+          UNROLL for (int pair = 0; pair < Fp8::DEPTH; pair += 2)
+            store_bf16_pairs(room + 2 * at + pair / 2 * LINE + part * LANES * 4, steps + pair / STEP_DEPTH);
+        }
+      blocks.keys[block] = room;
+    }
+    blocks.is_fp8 = false, blocks.key_bytes *= 2;
+  }
+
+  // Calls visit(first row, rows) for each tile.
+  template <class Visit>
+  INLINE void for_each_height(const SpanBlocks& blocks, const Visit& visit) const {
+    const int64_t most = blocks.is_fp8 ? FP8_TILE_ROWS : TILE_ROWS;
+    for (int64_t first = 0; first < rows_; first += most) visit(first, smaller(most, rows_ - first));
+  }
+
+  // A tile's scores against `count` of the blocks, from number `from` on. Rows of scores are SPAN apart.
+  void score(const Input* queries, int64_t height, const SpanBlocks& blocks, int64_t from, int64_t count, Fetch fetch, float* scores) const {
+    with_tiles(blocks, height, count, [&](auto format, auto rows, auto strips, int64_t block) INLINE_LAMBDA {
+      score_tile<decltype(format), decltype(rows)::value, decltype(strips)::value>(
+          queries, blocks.keys + from + block, {fetch.blocks + from + block, fetch.offset, fetch.pace}, scores + block * BLOCK);
+    });
+  }
+
+  // Computes rows [first, first + height) over one span, from the queries or else from `scored`, their scores.
+  void attend(const Input* queries, const float* scored, int64_t first, int64_t height, const SpanBlocks& blocks, float* results) const {
+    const int64_t begin = larger(blocks.begin, first_key(first) / BLOCK), from = begin - blocks.begin;
+    const int64_t count = smaller(blocks.begin + blocks.count, divide_up(end_key(first + height - 1), BLOCK)) - begin;
+    if (count <= 0) {
+      for (int64_t row = 0; row < height; ++row) results[row * result_width(cache_) + padded_ + 1] = 0;
+      return;
     }
     alignas(64) float scores[TILE_ROWS][SPAN];
     alignas(64) Input weights[TILE_ROWS][SPAN];
-    for_each_tile<TILE_ROWS>(count, blocks, [&](auto height, auto strips, int64_t block) INLINE_LAMBDA {
-      score<decltype(height)::value, decltype(strips)::value>(queries + first * padded_, keys + block, first == 0,
-                                                              scores[0] + block * BLOCK);
+    // The first tile fetches the values while it scores.
+    const Fetch values{blocks.keys, first == 0 ? blocks.key_bytes : 0, first == 0 ? LINE : 0};
+    if (!scored) score(queries + first * padded_, height, blocks, from, count, values, scores[0]);
+    for (int64_t row = 0; row < height; ++row) {
+      if (scored) __builtin_memcpy(scores[row], scored + (first + row) * SPAN + from * BLOCK, count * BLOCK * sizeof(float));
+      hide(scores[row], count * BLOCK, first_key(first + row) - begin * BLOCK, end_key(first + row) - begin * BLOCK);
+    }
+    with_constant<TILE_ROWS>(height, [&](auto rows) INLINE_LAMBDA {
+      soften<decltype(rows)::value>(scores[0], count * BLOCK, weights[0], results + padded_);
     });
-    for (int64_t row = 0; row < count; ++row)
-      hide(scores[row], blocks * BLOCK, first_key(first + row) - begin * BLOCK, end_key(first + row) - begin * BLOCK);
-    with_constant<TILE_ROWS>(count, [&](auto height) INLINE_LAMBDA {
-      soften<decltype(height)::value>(scores[0], blocks * BLOCK, weights[0], results + padded_);
-    });
-    for_each_tile<TILE_ROWS>(count, padded_ / FL_STRIP, [&](auto height, auto strips, int64_t strip) INLINE_LAMBDA {
-      mix<decltype(height)::value, decltype(strips)::value>(weights[0], keys, first == 0 ? next_keys : nullptr, blocks,
-                                                            strip, results);
+    // One tile has time to fetch only the next keys. Several share out the next keys and values, so none of them waits.
+    const int64_t tiles = divide_up(rows_, blocks.is_fp8 ? FP8_TILE_ROWS : TILE_ROWS);
+    const int64_t pace = smaller(LINE, divide_up(2 * LINE * key_bytes(cache_), tiles * blocks.key_bytes));
+    const int64_t tile = first / (blocks.is_fp8 ? FP8_TILE_ROWS : TILE_ROWS);
+    const Fetch next = scored ? Fetch{blocks.keys + from, blocks.key_bytes, LINE} : Fetch{blocks.next + from, tile * blocks.key_bytes * pace / LINE, pace};
+    with_tiles(blocks, height, (end_column_ - first_column_) / FL_STRIP, [&](auto format, auto rows, auto strips, int64_t strip) INLINE_LAMBDA {
+      mix<decltype(format), decltype(rows)::value, decltype(strips)::value>(weights[0], blocks.keys + from, count, next,
+                                                                            first_column_ / FL_STRIP + strip, results);
     });
   }
 
@@ -86,14 +151,14 @@ class Attender {
     const float part_top = part[padded_], part_sum = part[padded_ + 1];
     if (part_sum == 0) return;
     if (total[padded_ + 1] == 0) {
-      for (int64_t at = 0; at < padded_; at += LANES) store(total + at, load<Floats>(part + at));
+      for (int64_t at = first_column_; at < end_column_; at += LANES) store(total + at, load<Floats>(part + at));
       total[padded_] = part_top;
       total[padded_ + 1] = part_sum;
       return;
     }
     const float top = total[padded_] > part_top ? total[padded_] : part_top;
     const Floats keep = power_of_two(splat(total[padded_] - top)), add = power_of_two(splat(part_top - top));
-    for (int64_t at = 0; at < padded_; at += LANES)
+    for (int64_t at = first_column_; at < end_column_; at += LANES)
       store(total + at, multiply_add(load<Floats>(total + at), keep, load<Floats>(part + at) * add));
     total[padded_] = top;
     total[padded_ + 1] = total[padded_ + 1] * keep[0] + part_sum * add[0];
@@ -105,10 +170,10 @@ class Attender {
     alignas(64) Bf16 rounded[FL_MAX_HEAD_DIM];
     float sum = total[padded_ + 1];
     if (op_.sinks) sum += power_of_two(minimum(splat(op_.sinks[kv_head_ * group_ + row % group_] * LOG2_E - total[padded_]), splat(126)))[0];
-    const float scale = 1 / sum;
-    for (int64_t at = 0; at < padded_; at += LANES) store_values(rounded + at, load<Floats>(total + at) * scale);
-    copy_bf16(head_of(op_.out, row), rounded, cache_.dim);
-    if (kv_head_ == 0 && row % group_ == 0) Row(op_.out, run_.row + row / group_).pad();
+    const float scale = gain_ / sum;
+    for (int64_t at = first_column_; at < end_column_; at += LANES) store_values(rounded + at, load<Floats>(total + at) * scale);
+    copy_bf16(head_of(op_.out, row) + first_column_, rounded + first_column_, smaller(end_column_, cache_.dim) - first_column_);
+    if (kv_head_ == 0 && first_column_ == 0 && row % group_ == 0) Row(op_.out, run_.row + row / group_).pad();
   }
 
  private:
@@ -121,18 +186,26 @@ class Attender {
     return row_of<Bf16>(buffer, run_.row + row / group_) + (kv_head_ * group_ + row % group_) * cache_.dim;
   }
 
-  template <int ROWS, int STRIPS>
-  __attribute__((noinline)) void score(const Input* queries, const uint8_t* const* keys, bool fetches, float* scores) const {
+  template <class Body>
+  static INLINE void with_tiles(const SpanBlocks& blocks, int64_t height, int64_t strips, const Body& body) {
+    if (blocks.is_fp8)
+      for_each_tile<FP8_TILE_ROWS>(height, strips, [&](auto rows, auto width, int64_t at) INLINE_LAMBDA { body(Fp8{}, rows, width, at); });
+    else
+      for_each_tile<TILE_ROWS>(height, strips, [&](auto rows, auto width, int64_t at) INLINE_LAMBDA { body(Bf16Weights{}, rows, width, at); });
+  }
+
+  template <class Format, int ROWS, int STRIPS>
+  __attribute__((noinline)) void score_tile(const Input* queries, const uint8_t* const* keys, Fetch fetch, float* scores) const {
     Tile<ROWS, STRIPS> tile;
     const uint8_t* strips[STRIPS];
     UNROLL for (int strip = 0; strip < STRIPS; ++strip) strips[strip] = keys[strip];
     tile.clear();
-    // Each block's values are fetched in turn, over its share of the depth.
-    const int64_t share = round_up(divide_up(padded_, STRIPS), 2);
+    // Each block has its turn at prefetching, over its share of the depth.
+    const int64_t share = round_up(divide_up(padded_, STRIPS), LINE / strip_bytes<Format>(1));
     for (int64_t at = 0, block = 0; at < padded_; at += share, ++block) {
-      Ahead ahead{address_of(keys[block]) + (fetches ? key_bytes(cache_) : 0), fetches ? LINE : 0};
-      tile.template multiply<Bf16Weights, LINE>(queries + at, padded_, strips, smaller(share, padded_ - at), ahead);
-      UNROLL for (int strip = 0; strip < STRIPS; ++strip) strips[strip] += strip_bytes<Bf16Weights>(share);
+      Ahead ahead{address_of(fetch.blocks[block]) + fetch.offset, fetch.pace};
+      tile.template multiply<Format, LINE>(queries + at, padded_, strips, smaller(share, padded_ - at), ahead);
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) strips[strip] += strip_bytes<Format>(share);
     }
     tile.write(scores, SPAN);
   }
@@ -151,7 +224,7 @@ class Attender {
   // Turns scores into weights. The rows go side by side, so that each hides the others' latency.
   template <int ROWS>
   __attribute__((noinline)) void soften(const float* scores, int64_t count, Input* weights, float* top_and_sum) const {
-    const float scale = static_cast<float>(LOG2_E * op_.scale);
+    const float scale = static_cast<float>(LOG2_E * op_.scale) * gain_;
     Floats tops[ROWS], sums[ROWS] = {};
     UNROLL for (int row = 0; row < ROWS; ++row) tops[row] = splat(-1e30f);
     for (int64_t at = 0; at < count; at += LANES)
@@ -170,17 +243,19 @@ class Attender {
     }
   }
 
-  template <int ROWS, int STRIPS>
-  __attribute__((noinline)) void mix(const Input* weights, const uint8_t* const* keys, const uint8_t* const* next_keys,
-                                     int64_t blocks, int64_t first_strip, float* results) const {
+  template <class Format, int ROWS, int STRIPS>
+  __attribute__((noinline)) void mix(const Input* weights, const uint8_t* const* keys, int64_t blocks, Fetch fetch,
+                                     int64_t first_strip, float* results) const {
+    constexpr int64_t STRIP_BYTES = strip_bytes<Format>(BLOCK);
     Tile<ROWS, STRIPS> tile;
     tile.clear();
-    const int64_t offset = key_bytes(cache_) + first_strip * VALUE_STRIP_BYTES;
+    const int64_t offset = strip_bytes<Format>(padded_) + first_strip * STRIP_BYTES;
+    fetch.offset += first_strip * (STRIP_BYTES / LINE) * fetch.pace;
     for (int64_t block = 0; block < blocks; ++block) {
       const uint8_t* strips[STRIPS];
-      UNROLL for (int strip = 0; strip < STRIPS; ++strip) strips[strip] = keys[block] + offset + strip * VALUE_STRIP_BYTES;
-      Ahead ahead{address_of(next_keys ? next_keys[block] + first_strip * VALUE_STRIP_BYTES : strips[0]), LINE};
-      tile.template multiply<Bf16Weights, LINE>(weights + block * BLOCK, SPAN, strips, BLOCK, ahead);
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) strips[strip] = keys[block] + offset + strip * STRIP_BYTES;
+      Ahead ahead{address_of(fetch.blocks[block]) + fetch.offset, fetch.pace};
+      tile.template multiply<Format, LINE>(weights + block * BLOCK, SPAN, strips, BLOCK, ahead);
     }
     tile.write(results + first_strip * FL_STRIP, result_width(cache_));
   }
@@ -188,86 +263,6 @@ class Attender {
   const FlAttention& op_;
   const FlCache& cache_;
   const Run run_;
-  const int64_t kv_head_, length_, padded_, group_, rows_;
+  const int64_t kv_head_, length_, padded_, group_, rows_, first_column_, end_column_;
+  const float gain_;  // what decoded keys and values lack, a power of two
 };
-
-// One task for each group of queries, over all its spans.
-void attend_whole(Pool& pool, const FlAttention& op, const QueryGroup* groups, int64_t count) {
-  const int64_t width = Attender::result_width(op.cache);
-  parallel_for(pool, count, [&](int64_t task, int thread) {
-    const Attender attender(op, groups[task]);
-    const int64_t rows = attender.rows(), first_span = attender.first_span(), end_span = first_span + attender.spans();
-    float* parts = reinterpret_cast<float*>(pool.private_scratch(thread));
-    float* totals = parts + TILE_ROWS * width;
-    Input* queries = reinterpret_cast<Input*>(totals + rows * width);
-    attender.stage(queries);
-    for (int64_t row = 0; row < rows; ++row) attender.clear(totals + row * width);
-    for (int64_t span = first_span; span < end_span; ++span)
-      for (int64_t first = 0; first < rows; first += TILE_ROWS) {
-        const int64_t height = smaller(TILE_ROWS, rows - first);
-        attender.attend(queries, first, height, span, true, parts);
-        for (int64_t row = 0; row < height; ++row) attender.merge(totals + (first + row) * width, parts + row * width);
-      }
-    for (int64_t row = 0; row < rows; ++row) attender.emit(row, totals + row * width);
-  });
-}
-
-// One task for each span of each group, for when there are too few groups to keep the threads busy.
-void attend_split(Pool& pool, const FlAttention& op, const QueryGroup* groups, int64_t count, int64_t spans, float* parts) {
-  const int64_t width = Attender::result_width(op.cache);
-  parallel_for(pool, count * spans, [&](int64_t task, int thread) {
-    const QueryGroup& group = groups[task % count];
-    const Attender attender(op, group);
-    const int64_t span = task / count, rows = attender.rows();
-    if (span >= attender.spans()) return;
-    Input* queries = reinterpret_cast<Input*>(pool.private_scratch(thread));
-    attender.stage(queries);
-    for (int64_t first = 0; first < rows; first += TILE_ROWS)
-      attender.attend(queries, first, smaller(TILE_ROWS, rows - first), attender.first_span() + span, false,
-                      parts + (group.first_partial + span * rows + first) * width);
-  });
-  parallel_for(pool, count, [&](int64_t task, int thread) {
-    const Attender attender(op, groups[task]);
-    float* total = reinterpret_cast<float*>(pool.private_scratch(thread));
-    for (int64_t row = 0; row < attender.rows(); ++row) {
-      attender.clear(total);
-      for (int64_t span = 0; span < attender.spans(); ++span)
-        attender.merge(total, parts + (groups[task].first_partial + span * attender.rows() + row) * width);
-      attender.emit(row, total);
-    }
-  });
-}
-
-void run_attention(Pool& pool, const FlAttention& op, const FlBatch& batch) {
-  const int64_t group = group_of(op), tokens = larger(1, QUERY_ROWS / group);
-  const int64_t width = Attender::result_width(op.cache);
-  int64_t count = 0, partials = 0, spans = 0, rows = 0;
-  // Heads in turn, so that equal shares of the tasks are equal shares of a causal triangle.
-  const auto survey = [&](QueryGroup* groups) {
-    count = partials = 0;
-    for (int64_t sequence = 0; sequence < batch.sequence_count; ++sequence)
-      for (int64_t head = 0; head < op.cache.heads; ++head)
-        for_each_run(batch, op.cache, sequence, tokens, [&](const Run& run) {
-          const int64_t length = batch.computed[sequence] + batch.starts[sequence + 1] - batch.starts[sequence];
-          const QueryGroup queries{run, head, length, partials};
-          const Attender attender(op, queries);
-          if (groups) groups[count] = queries;
-          ++count;
-          partials += attender.spans() * attender.rows();
-          spans = larger(spans, attender.spans());
-          rows = larger(rows, attender.rows());
-        });
-  };
-  survey(nullptr);
-  const bool splits = pool.threads() > 1 && spans > 1 && count <= 4 * pool.threads() && rows <= QUERY_ROWS / 2 &&
-                      partials * width * 4 <= int64_t{FL_SPLIT_BYTES_PER_THREAD} * pool.threads();
-  const int64_t list_bytes = round_up(count * sizeof(QueryGroup), 64);
-  uint8_t* shared = pool.reserve_shared(list_bytes + (splits ? partials * width * sizeof(float) : 0));
-  pool.reserve_private((TILE_ROWS + 2 * rows) * width * sizeof(float));
-  QueryGroup* groups = reinterpret_cast<QueryGroup*>(shared);
-  survey(groups);
-  if (splits)
-    attend_split(pool, op, groups, count, spans, reinterpret_cast<float*>(shared + list_bytes));
-  else
-    attend_whole(pool, op, groups, count);
-}

@@ -30,17 +30,28 @@ class Head {
 
   // Normed if there is a weight, rotated, rounded, and zero-padded to whole strips.
   INLINE const Bf16* prepare(const float* values, const float* weight, const float* angles) {
-    if (weight) {
-      const float scale = inverse_rms(values, dim_, eps_);
-      for (int64_t at = 0; at < dim_; at += LANES) store(normed_ + at, load<Floats>(values + at) * scale * load<Floats>(weight + at));
-      values = normed_;
-    }
-    rotate(rounded_, values, dim_, angles, rotated_);
+    rotate(rounded_, normed(values, weight), dim_, angles, rotated_);
     for (int64_t at = dim_; at % FL_STRIP != 0; ++at) rounded_[at] = 0;
     return rounded_;
   }
 
+  // The same, with an E4M3 code in each element.
+  const uint16_t* prepare_fp8(const float* values, const float* weight, const float* angles) {
+    alignas(64) float turned[FL_MAX_HEAD_DIM + FL_STRIP];
+    rotate(turned, normed(values, weight), dim_, angles, rotated_);
+    for (int64_t at = dim_; at % FL_STRIP != 0; ++at) turned[at] = 0;
+    for (int64_t at = 0; at < round_up(dim_, FL_STRIP); at += LANES) store(rounded_ + at, fp8_codes(load<Floats>(turned + at)));
+    return rounded_;
+  }
+
  private:
+  INLINE const float* normed(const float* values, const float* weight) {
+    if (!weight) return values;
+    const float scale = inverse_rms(values, dim_, eps_);
+    for (int64_t at = 0; at < dim_; at += LANES) store(normed_ + at, load<Floats>(values + at) * scale * load<Floats>(weight + at));
+    return normed_;
+  }
+
   const int64_t dim_, rotated_;
   const float eps_;
   alignas(64) float normed_[FL_MAX_HEAD_DIM + FL_STRIP];
@@ -55,9 +66,19 @@ INLINE void copy_bf16(Bf16* to, const Bf16* from, int64_t count) {
 
 INLINE void write_value(uint8_t* values, int64_t slot, const float* from, int64_t dim) {
   for (int64_t at = 0; at < dim; at += LANES) {
-    uint8_t* pairs = values + at / FL_STRIP * VALUE_STRIP_BYTES + slot / 2 * 64 + at % FL_STRIP * 4;
+    uint8_t* pairs = values + at / FL_STRIP * strip_bytes<Bf16Weights>(BLOCK) + slot / 2 * 64 + at % FL_STRIP * 4;
     const Words bits = (Words)widen(narrow(leading(load<Floats>(from + at), dim - at)));
     store(pairs, slot % 2 ? (load<Words>(pairs) & 0xffff) | bits : bits >> 16);
+  }
+}
+
+void write_fp8(uint8_t* keys, int64_t slot, const uint16_t* key, const float* value, int64_t dim) {
+  const int64_t padded = round_up(dim, FL_STRIP);
+  for (int64_t at = 0; at < padded; at += 2) store(keys + at * BLOCK + slot * 2, static_cast<uint16_t>(key[at] | key[at + 1] << 8));
+  for (int64_t at = 0; at < dim; at += LANES) {
+    uint8_t* pairs = keys + padded * BLOCK + at / FL_STRIP * strip_bytes<Fp8>(BLOCK) + slot / 2 * 32 + at % FL_STRIP * 2;
+    const Halves codes = fp8_codes(leading(load<Floats>(value + at), dim - at));
+    store(pairs, slot % 2 ? (load<Halves>(pairs) & 0xff) | codes << 8 : codes);
   }
 }
 
@@ -83,6 +104,12 @@ void rope_run(const FlRope& op, const Run& run, int64_t first_head, int64_t end_
     };
     for (int64_t query = first_head * group; query < end_head * group; ++query)
       copy_bf16(row_of<Bf16>(op.out, row) + query * dim, head.prepare(values_of(op.queries, query), op.query_norm, angles), dim);
+    if (cache.is_fp8) {
+      for (int64_t kv_head = first_head; kv_head < end_head; ++kv_head)
+        write_fp8(keys_of(cache, block, kv_head), slot, head.prepare_fp8(values_of(op.keys, kv_head), op.key_norm, angles),
+                  values_of(op.values, kv_head), dim);
+      continue;
+    }
     for (int64_t kv_head = first_head; kv_head < end_head; ++kv_head) {
       const Bf16* key = head.prepare(values_of(op.keys, kv_head), op.key_norm, angles);
       uint8_t* keys = keys_of(cache, block, kv_head) + slot * 4;

@@ -1,6 +1,9 @@
 // What the ops that treat each row alone share.
 #pragma once
 
+// One core reads this much in a few microseconds, about what it takes to hand a job to many threads and hear back.
+constexpr int64_t HAND_OFF_BYTES = 64 << 10;
+
 template <class Body>
 INLINE void for_each_row(Pool& pool, int64_t rows, const Body& body) {
   constexpr int ROWS_PER_TASK = 8;

@@ -28,8 +28,10 @@ INLINE double uniform(uint64_t key, uint64_t round) {
 
 class RowSampler {
  public:
-  RowSampler(const FlSample& op, const FlBatch& batch, int64_t row, uint8_t* scratch)
-      : batch_(batch),
+  // With a pool, each pass over the vocabulary is shared among its threads.
+  RowSampler(const FlSample& op, const FlBatch& batch, int64_t row, uint8_t* scratch, Pool* pool)
+      : pool_(pool),
+        batch_(batch),
         row_(row),
         settings_(batch.sample_rows[row]),
         vocabulary_(op.logits.width),
@@ -37,7 +39,8 @@ class RowSampler {
         raw_(row_of<float>(op.logits, row)),
         work_(reinterpret_cast<float*>(scratch)),
         heap_(reinterpret_cast<Candidate*>(work_ + count_)),
-        buckets_(reinterpret_cast<float*>(heap_ + count_)) {}
+        buckets_(reinterpret_cast<float*>(heap_ + count_)),
+        likelier_(buckets_ + divide_up(count_, BUCKET)) {}
 
   static size_t scratch_bytes(int64_t vocabulary) { return round_up(vocabulary, BUCKET) * 16; }
 
@@ -50,6 +53,23 @@ class RowSampler {
   }
 
  private:
+  // Calls visit(bucket, its first token, its end). The caller combines the buckets in order, whoever computed them.
+  template <class Visit>
+  INLINE void for_each_bucket(const Visit& visit) const {
+    const int64_t buckets = divide_up(count_, BUCKET), tasks = pool_ ? smaller(pool_->threads(), buckets) : 1;
+    const auto body = [&](int64_t task, int) {
+      for (int64_t bucket = buckets * task / tasks, end = buckets * (task + 1) / tasks; bucket < end; ++bucket)
+        visit(bucket, bucket * BUCKET, smaller((bucket + 1) * BUCKET, count_));
+    };
+    pool_ ? parallel_for(*pool_, tasks, body) : body(0, 0);
+  }
+
+  double total_of(const float* buckets) const {
+    double total = 0;
+    for (int64_t bucket = 0; bucket < divide_up(count_, BUCKET); ++bucket) total += buckets[bucket];
+    return total;
+  }
+
   void apply_mask(float* logits) const {
     const uint32_t* mask = batch_.masks + settings_.mask * divide_up(vocabulary_, 32);
     Words bits;
@@ -73,18 +93,18 @@ class RowSampler {
 
   // The token is -1 if nothing is allowed or the logits are not finite.
   Candidate best(const float* logits) const {
-    Candidate top{MINUS_INFINITY, -1};
-    Ints invalid{};
-    for (int64_t first = 0; first < count_; first += BUCKET) {
+    for_each_bucket([&](int64_t bucket, int64_t first, int64_t end) INLINE_LAMBDA {
       Floats tops = splat(MINUS_INFINITY);
-      for (int64_t at = first; at < smaller(first + BUCKET, count_); at += LANES) {
+      for (int64_t at = first; at < end; at += LANES) {
         const Floats values = load<Floats>(logits + at);
-        tops = maximum(tops, values);
-        invalid |= ~(values < splat(-MINUS_INFINITY));
+        tops = maximum(tops, values == values ? values : splat(-MINUS_INFINITY));
       }
-      if (any_above(tops, splat(top.logit))) top = {maximum_of(tops), static_cast<int32_t>(first)};
-    }
-    if (top.token < 0 || sum_of(__builtin_convertvector(invalid, Floats)) != 0) return {MINUS_INFINITY, -1};
+      buckets_[bucket] = maximum_of(tops);
+    });
+    Candidate top{MINUS_INFINITY, -1};
+    for (int64_t first = 0; first < count_; first += BUCKET)
+      if (buckets_[first / BUCKET] > top.logit) top = {buckets_[first / BUCKET], static_cast<int32_t>(first)};
+    if (top.token < 0 || top.logit == -MINUS_INFINITY) return {MINUS_INFINITY, -1};
     while (logits[top.token] != top.logit) ++top.token;
     return top;
   }
@@ -99,10 +119,12 @@ class RowSampler {
       least_logit = heap_[0].logit;
     }
     const float scale = LOG2_E / settings_.temperature, min_p = settings_.min_p;
-    for (int64_t at = 0; at < count_; at += LANES) {
-      const Floats values = load<Floats>(logits + at), weights = power_of_two((values - top.logit) * scale);
-      store(work_ + at, (values >= least_logit) & (weights >= min_p) ? weights : Floats{});
-    }
+    for_each_bucket([=, work = work_](int64_t, int64_t first, int64_t end) INLINE_LAMBDA {
+      for (int64_t at = first; at < end; at += LANES) {
+        const Floats values = load<Floats>(logits + at), weights = power_of_two((values - top.logit) * scale);
+        store(work + at, (values >= least_logit) & (weights >= min_p) ? weights : Floats{});
+      }
+    });
     // Top-p by rejection: a draw stands if the tokens likelier than it weigh less than p.
     // Otherwise the nucleus lies wholly among those tokens, so draw again from them.
     float floor = 0;
@@ -118,16 +140,15 @@ class RowSampler {
   }
 
   double weigh_above(float floor) {
-    double total = 0;
-    for (int64_t first = 0; first < count_; first += BUCKET) {
+    for_each_bucket([&](int64_t bucket, int64_t first, int64_t end) INLINE_LAMBDA {
       Floats sums{};
-      for (int64_t at = first; at < smaller(first + BUCKET, count_); at += LANES) {
+      for (int64_t at = first; at < end; at += LANES) {
         const Floats weights = load<Floats>(work_ + at);
         sums += weights > floor ? weights : Floats{};
       }
-      total += buckets_[first / BUCKET] = sum_of(sums);
-    }
-    return total;
+      buckets_[bucket] = sum_of(sums);
+    });
+    return total_of(buckets_);
   }
 
   // If rounding carries `point` past the end, the last token with any weight is taken.
@@ -148,20 +169,20 @@ class RowSampler {
       return;
     }
     const float chosen = raw_[token];
-    double total = 0;
-    Ints likelier{};
-    for (int64_t first = 0; first < count_; first += BUCKET) {
+    for_each_bucket([&](int64_t bucket, int64_t first, int64_t end) INLINE_LAMBDA {
       Floats sums{};
-      for (int64_t at = first; at < smaller(first + BUCKET, count_); at += LANES) {
+      Ints likelier{};
+      for (int64_t at = first; at < end; at += LANES) {
         const Floats values = load<Floats>(raw_ + at);
         sums += power_of_two((values - top.logit) * LOG2_E);
         likelier -= values > chosen;
       }
-      total += sum_of(sums);
-    }
-    const float log_total = static_cast<float>(__builtin_log(total));
+      buckets_[bucket] = sum_of(sums);
+      likelier_[bucket] = sum_of(__builtin_convertvector(likelier, Floats));
+    });
+    const float log_total = static_cast<float>(__builtin_log(total_of(buckets_)));
     batch_.out_logprobs[row_] = chosen - top.logit - log_total;
-    batch_.out_ranks[row_] = 1 + static_cast<int32_t>(sum_of(__builtin_convertvector(likelier, Floats)));
+    batch_.out_ranks[row_] = 1 + static_cast<int32_t>(total_of(likelier_));
     if (settings_.logprobs == 0) return;
     keep_best(raw_, count_, settings_.logprobs, heap_);
     for (int64_t size = settings_.logprobs; size-- > 0;) {
@@ -172,6 +193,7 @@ class RowSampler {
     }
   }
 
+  Pool* const pool_;
   const FlBatch& batch_;
   const int64_t row_;
   const FlSampleRow& settings_;
@@ -179,11 +201,14 @@ class RowSampler {
   float* const raw_;
   float* const work_;
   Candidate* const heap_;
-  float* const buckets_;
+  float* const buckets_;   // a pass's result for each bucket
+  float* const likelier_;  // and how many of its tokens beat the chosen one
 };
 
 void run_sample(Pool& pool, const FlSample& op, const FlBatch& batch) {
   pool.reserve_private(RowSampler::scratch_bytes(op.logits.width));
+  if (batch.selected_count == 1 && op.logits.width * int64_t{sizeof(float)} >= HAND_OFF_BYTES)
+    return RowSampler(op, batch, 0, pool.private_scratch(0), &pool).run();
   parallel_for(pool, batch.selected_count,
-               [&](int64_t row, int thread) { RowSampler(op, batch, row, pool.private_scratch(thread)).run(); });
+               [&](int64_t row, int thread) { RowSampler(op, batch, row, pool.private_scratch(thread), nullptr).run(); });
 }

@@ -58,11 +58,14 @@ def test_a_rank_that_dies_while_idle_ends_the_server(tiny):
         assert server.process.wait(60) == 1
 
 
-def test_only_loopback_and_nothing_left_when_the_parent_is_killed(tiny):
+@pytest.mark.parametrize(
+    ("kernels", "hosts"), [("cpu", set()), pytest.param("torch", {"127.0.0.1"}, marks=pytest.mark.slow)]
+)
+def test_only_loopback_and_nothing_left_when_the_parent_is_killed(tiny, kernels, hosts):
     shared_before = set(os.listdir("/dev/shm"))
-    with serving(tiny, "-tp", 2) as server:
+    with serving(tiny, "-tp", 2, "--kernels", kernels) as server:
         ranks = children(server)
-        assert (len(ranks), listening_hosts(ranks)) == (2, {"127.0.0.1"})
+        assert (len(ranks), listening_hosts(ranks)) == (2, hosts)
         ranks[0].suspend()
         server.process.kill()
         assert all_end(ranks)

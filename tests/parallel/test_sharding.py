@@ -28,6 +28,10 @@ def test_accuracy_and_the_same_bits(tmp_path, tensor, stages, kernels):
         params = SamplingParams(seed=1, max_tokens=8, logprobs=2, prompt_logprobs=0)
         together = [fingerprint(output) for output in llm.generate(prompts, params, use_tqdm=False)]
         assert [fingerprint(llm.generate(prompt, params, use_tqdm=False)[0]) for prompt in prompts] == together
+        for draw in ({"temperature": 0}, {"top_k": 2, "seed": 1}):  # logprobs turn off each rank's screen
+            asked = [SamplingParams(max_tokens=24, ignore_eos=True, logprobs=count, **draw) for count in (None, 0)]
+            screened, whole = (llm.generate(prompts[0], own, use_tqdm=False)[0].outputs[0].token_ids for own in asked)
+            assert screened == whole
 
 
 @pytest.mark.slow
@@ -61,13 +65,15 @@ def test_the_settings_file_of_a_405b_start(tmp_path):
         assert ("share cores" in server.log) == (host.usable_cores() < 8)
 
 
-def test_a_script_with_no_main_guard(tiny, tmp_path):
+def test_a_script_with_no_main_guard_and_no_pytorch(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
     (tmp_path / "script.py").write_text(
         "from firstlight import LLM\nprint('once')\n"
         f"llm = LLM(model={str(tiny)!r}, trust_remote_code=True, tensor_parallel_size=2, gpu_memory_utilization=0.8)\n"
         "print(llm.generate('a')[0].finished)"
     )
-    result = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=200)
+    command, environment = [sys.executable, tmp_path / "script.py"], os.environ | {"PYTHONPATH": str(tmp_path)}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200, env=environment)
     assert (result.returncode, result.stdout) == (0, "once\nTrue\n")
     assert "Traceback" not in result.stderr
 
@@ -99,7 +105,8 @@ def test_replicas_offline(tiny):
 
 
 @pytest.mark.parametrize(
-    ("flags", "extra"), [(["-tp", 2], "torch"), (["--distributed-executor-backend", "ray"], "ray")]
+    ("flags", "extra"),
+    [(["-tp", 2, "--kernels", "torch"], "torch"), (["--distributed-executor-backend", "ray"], "ray")],
 )
 def test_a_missing_extra_is_named(tiny, tmp_path, flags, extra):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")

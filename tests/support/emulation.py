@@ -69,6 +69,9 @@ class Guest:
     def fl_pool_create(self, threads):
         return self.call("fl_pool_create", threads)
 
+    def fl_pool_pin(self, pool, cpus):
+        self.call("fl_pool_pin", pool, self.share(cpus, ctypes.sizeof(cpus)))
+
     def fl_pool_destroy(self, pool):
         """The guest's end takes its pools along."""
 

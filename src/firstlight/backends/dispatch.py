@@ -32,7 +32,7 @@ def block_bytes(target: Target, caches: list[KvCache]) -> int:
     if target.backend == "cpu":
         from firstlight.backends.cpu import cache as native
 
-        return native.block_bytes(caches)
+        return native.block_bytes(caches, target.fp8_cache)
     values = sum(2 * cache.heads * cache.dim for cache in caches)
     return values * BLOCK_TOKENS * (1 if target.fp8_cache else target.float_bytes)
 

@@ -82,7 +82,7 @@ class Settings:
     allow_long_max_model_len: bool = option(False, boolean, "Allow a context longer than the model was trained on.")
     cpu_kv_cache_gib: int = option(0, whole(0), "The size of the KV cache on a CPU, in GiB.")
     kv_cache_memory_bytes: int | None = option(None, quantity, "The size of the KV cache, such as 4G.")
-    kv_cache_dtype: str = option("auto", CACHE_TYPES, "auto, or fp8 for a cache of half the size on a GPU.")
+    kv_cache_dtype: str = option("auto", CACHE_TYPES, "auto, or fp8 for a cache of half the size.")
     gpu_memory_utilization: float = option(0.92, values.fraction, "The share of each GPU's memory to use.")
     max_num_seqs: int = option(256, whole(), "The most sequences in one step.")
     max_num_batched_tokens: int | None = option(None, quantity, "The most tokens in one step; 512 on a CPU.")

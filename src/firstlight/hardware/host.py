@@ -53,13 +53,18 @@ def physical_cores(cpus: list[int], root: Path = ROOT) -> list[list[int]]:
     return list(cores.values())
 
 
-def split_cpus(cpus: list[int], ranks: int, root: Path = ROOT) -> list[tuple[int, ...]]:
-    """Whole cores for each rank, within one NUMA node where the ranks divide so. Empty if there are too few."""
+def cores_by_node(cpus: list[int], root: Path = ROOT) -> list[list[list[int]]]:
+    """The physical cores of each NUMA node that has any of the given CPUs."""
     nodes: dict[str, list[list[int]]] = {}
     for core in physical_cores(cpus, root):
         node = next(root.glob(f"sys/devices/system/cpu/cpu{core[0]}/node*"), root).name
         nodes.setdefault(node, []).append(core)
-    groups = list(nodes.values())
+    return list(nodes.values())
+
+
+def split_cpus(cpus: list[int], ranks: int, root: Path = ROOT) -> list[tuple[int, ...]]:
+    """Whole cores for each rank, within one NUMA node where the ranks divide so. Empty if there are too few."""
+    groups = cores_by_node(cpus, root)
     if ranks % len(groups) or min(map(len, groups)) < ranks // len(groups):
         groups = [[core for group in groups for core in group]]
     each = ranks // len(groups)

@@ -96,11 +96,6 @@ def _check_cpu_backend(settings: Settings, backend: str, dtype: str) -> None:
         raise StartError(
             Cause.DTYPE_UNSUPPORTED, message, "drop --dtype", f"or {'drop --kernels' if has_torch else install}"
         )
-    if backend == "cpu" and settings.kv_cache_dtype == "fp8":
-        message = "The native CPU kernels keep the KV cache in bfloat16."
-        raise StartError(
-            Cause.DTYPE_UNSUPPORTED, message, "drop --kv-cache-dtype", "or pass --kernels torch, which is slower"
-        )
     if backend == "triton" and not (has_torch and find_spec("triton") and os.environ.get("TRITON_INTERPRET") == "1"):
         message = "On a CPU, Triton kernels run only in Triton's interpreter, which is for testing."
         raise StartError(

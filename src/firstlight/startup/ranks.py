@@ -28,9 +28,6 @@ def check_extras(settings: Settings) -> None:
     if settings.distributed_executor_backend == "ray" and not (find_spec("ray") and find_spec("torch")):
         message = "--distributed-executor-backend ray needs Ray and PyTorch."
         raise StartError(Cause.PACKAGE_VERSION_CONFLICT, message, "pip install 'firstlight[ray]'")
-    if settings.tensor_parallel_size * settings.pipeline_parallel_size > 1 and not find_spec("torch"):
-        message = "Splitting a model over ranks needs PyTorch, for its collectives."
-        raise StartError(Cause.PACKAGE_VERSION_CONFLICT, message, "pip install 'firstlight[torch]'")
 
 
 def join_cluster(settings: Settings, stored: set[str]) -> tuple[RankPool, Devices]:

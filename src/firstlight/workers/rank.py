@@ -5,12 +5,31 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from firstlight.backends.backend import Capacity, Footprint, ProcessGroup, Rendezvous, Target
+from firstlight.backends.cpu.shared_group import SharedGroup, open_memory
 from firstlight.errors import FirstlightError, LinkError, explain_unforeseen
+from firstlight.ir import ops
 from firstlight.ir.batch import Batch, EncoderOrder, Samples
+from firstlight.ir.values import Value
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model, Source
 from firstlight.runner.runner import Runner
+
+
+def _check_links(group: ProcessGroup, shard: Shard, value: Any) -> None:
+    """Use every link that a step will, on a sum whose answer is known. `value` is a zero on the rank's device."""
+    buffer = Value(1)
+    if shard.stage > 0:
+        group.exchange(ops.Receive(buffer), lambda _: value)
+    value += 1
+    group.exchange(ops.AllReduce(buffer, buffer), lambda _: value)
+    if shard.stage < shard.stages - 1:
+        group.exchange(ops.Send(buffer), lambda _: value)
+    expected = sum(shard.tensor_size**power for power in range(1, shard.stage + 2))
+    if abs(value.item() - expected) > expected * 1e-5:
+        raise LinkError(f"a sum over the ranks gave {value.item():g} in place of {expected}")
 
 
 class Rank:
@@ -34,34 +53,41 @@ class Rank:
     def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
-    def open_rendezvous(self, host: str | None) -> Rendezvous:
-        from firstlight.backends.torch.process_group import RendezvousHost
-
-        self._place = RendezvousHost(host)
-        return self._place.rendezvous
-
-    def prepare(self, target: Target) -> None:
-        """Import PyTorch, so that a slow disk does not count against the links."""
+    def prepare(self, target: Target, shares_memory: bool) -> None:
+        """Import PyTorch if the links need it, so that a slow disk does not count against them."""
         os.environ.update(target.variables)
         if target.cpus:
             os.sched_setaffinity(0, target.cpus)
+        self._shares_memory = shares_memory
+        if shares_memory:
+            return
         if target.device == "cpu":
             # Gloo's thread would otherwise preempt the holder of its lock, and then spin on it for a time slice.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         import firstlight.backends.torch.process_group  # noqa: F401
 
+    def open_rendezvous(self, host: str | None) -> Rendezvous:
+        if self._shares_memory:
+            return open_memory()
+        from firstlight.backends.torch.process_group import RendezvousHost
+
+        self._place = RendezvousHost(host)
+        return self._place.rendezvous
+
     def connect(self, rendezvous: Rendezvous, address: str, shard: Shard, target: Target) -> None:
+        place = shard.stage * shard.tensor_size + shard.tensor_rank, shard.tensor_size, shard.stages
+        if self._shares_memory:
+            self._process_group = SharedGroup(rendezvous, *place)
+            _check_links(self._process_group, shard, np.zeros((1, 1), np.float32))
+            return
         from firstlight.backends.torch.process_group import TorchProcessGroup
 
-        rank = shard.stage * shard.tensor_size + shard.tensor_rank
         try:
-            self._process_group = process_group = TorchProcessGroup(
-                rendezvous, address, rank, shard.tensor_size, shard.stages, target.device
-            )
+            self._process_group = process_group = TorchProcessGroup(rendezvous, address, *place, target.device)
         except RuntimeError as error:
             raise LinkError(" ".join(str(error).split())[:300]) from error
-        process_group.check()
+        _check_links(process_group, shard, process_group.zero())
 
     def load(self, source: Source, shard: Shard, target: Target, kernels: dict[str, str], capacity: Capacity) -> None:
         def advance(size: int) -> None:

@@ -28,8 +28,9 @@ class Replica:
     def connect(self, targets: list[Target]) -> None:
         """`targets` are those of the whole pool."""
         pool, first = self._pool, min(self._shards)
-        pool.results(pool.call("prepare", {rank: (targets[rank],) for rank in self._shards}))
         together = len({pool.handles[rank].node for rank in self._shards}) == 1
+        shares_memory = together and targets[first].backend == "cpu"
+        pool.results(pool.call("prepare", {rank: (targets[rank], shares_memory) for rank in self._shards}))
         addresses = {rank: LOOPBACK if together else pool.handles[rank].address for rank in self._shards}
         (rendezvous,) = pool.results(pool.call("open_rendezvous", {first: (None if together else addresses[first],)}))
         arguments = {rank: (rendezvous, addresses[rank], shard, targets[rank]) for rank, shard in self._shards.items()}

@@ -14,33 +14,33 @@ from firstlight.ir.program import Program
 from firstlight.ir.state import BLOCK_TOKENS, KvCache, RecurrentState
 
 
-def _head_bytes(cache: KvCache) -> int:
-    return 2 * BLOCK_TOKENS * round_up(cache.dim, layouts.STRIP) * 2
+def _head_bytes(cache: KvCache, fp8: bool) -> int:
+    return 2 * BLOCK_TOKENS * round_up(cache.dim, layouts.STRIP) * (1 if fp8 else 2)
 
 
 def _state_floats(state: RecurrentState) -> int:
     return math.prod(state.shape[:-1]) * round_up(state.shape[-1], layouts.STRIP)
 
 
-def block_bytes(caches: list[KvCache]) -> int:
+def block_bytes(caches: list[KvCache], fp8: bool = False) -> int:
     """An odd number of heads: with an even stride, one head's blocks crowd into the same sets of the L2 cache."""
     spare = sum(cache.heads for cache in caches) % 2 == 0
-    return sum(cache.heads * _head_bytes(cache) for cache in caches) + spare * _head_bytes(caches[0])
+    return sum(cache.heads * _head_bytes(cache, fp8) for cache in caches) + spare * _head_bytes(caches[0], fp8)
 
 
 def slot_bytes(states: list[RecurrentState]) -> int:
     return 4 * sum(map(_state_floats, states))
 
 
-def allocate_caches(program: Program, blocks: dict[int, int], arena: Arena) -> dict[KvCache, Any]:
+def allocate_caches(program: Program, blocks: dict[int, int], arena: Arena, fp8: bool) -> dict[KvCache, Any]:
     placed = {}
     for table, window in enumerate(program.windows):
         caches = program.caches(window)
-        stride = block_bytes(caches)
+        stride = block_bytes(caches, fp8)
         address = arena.zeros((blocks[window], stride), np.uint8).ctypes.data
         for cache in caches:
-            placed[cache] = layouts.FlCache(address, stride, cache.heads, cache.dim, window, table)
-            address += cache.heads * _head_bytes(cache)
+            placed[cache] = layouts.FlCache(address, stride, cache.heads, cache.dim, window, table, fp8)
+            address += cache.heads * _head_bytes(cache, fp8)
     return placed
 
 

@@ -130,7 +130,7 @@ FlCache = _declare(
     "FlCache",
     "One layer's part of a pool of blocks, which the batch's table number `table` indexes. A window of 0 is none.",
     "uint8_t*: data",
-    "int64_t: block_stride heads dim window table",
+    "int64_t: block_stride heads dim window table is_fp8",
 )
 FlState = _declare(
     "FlState", "One layer's part of each slot, with its last axis padded to a strip.", "float*: data", "int64_t: stride"
@@ -147,6 +147,15 @@ FlBatch = _declare(
     "const uint32_t*: masks",
     "int32_t*: out_tokens out_ranks out_top_tokens",
     "float*: out_logprobs out_top_logprobs",
+)
+FlExchange = _declare(
+    "FlExchange",
+    "A collective among ranks that all map `file` at `memory`: see csrc/exchange.cpp. A stage has `size` ranks.\n"
+    "With `widths` it gathers. Otherwise it sends if it has no `out`, receives if it has no `x`, and else sums.",
+    "uint8_t*: memory",
+    "int64_t: file mailbox_bytes rank size",
+    "FlBuffer: x out",
+    "const int64_t*: widths",
 )
 FlOp = _declare("FlOp", "An entry of a tape.", "int64_t: kind", "const void*: kernels arguments")
 

@@ -3,15 +3,19 @@
 import contextlib
 import math
 import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from firstlight.hardware.placement import Placement
 from firstlight.ir.floats import Array
 
 HUGE_PAGE = 2 << 20
 REGION = 64 << 20
 CACHE_LINE = 64
+LEAST_SPREAD = 256 << 10  # anything smaller mostly lands in a huge page that has its node already
 
 
 def round_up(value: int, unit: int) -> int:
@@ -49,3 +53,28 @@ class Arena:
         array = self.zeros((len(content),), np.uint8)
         array[:] = np.frombuffer(content, np.uint8)
         return int(array.ctypes.data)
+
+
+def _touch_from(cpus: tuple[int, ...], memory: Array) -> None:
+    with contextlib.suppress(OSError):  # the cpuset may have shrunk, which costs only speed
+        os.sched_setaffinity(0, cpus)
+    memory[:: mmap.PAGESIZE] = 0
+
+
+class SpreadArena(Arena):
+    """For weights on several NUMA nodes: each part of an array lies on the node whose threads will read it.
+
+    Linux puts a page on the node that touches it first. That needs no privilege, which mbind does in a container.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__()
+        self._placement = placement
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        array = super().zeros(shape, dtype)
+        if array.nbytes >= LEAST_SPREAD:
+            memory, nodes = array.reshape(-1).view(np.uint8), self._placement.nodes
+            with ThreadPoolExecutor(len(nodes)) as threads:
+                list(threads.map(_touch_from, nodes, [memory[share] for share in self._placement.shares(len(memory))]))
+        return array

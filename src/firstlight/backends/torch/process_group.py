@@ -40,7 +40,7 @@ class TorchProcessGroup:
     def __init__(
         self, rendezvous: Rendezvous, address: str, rank: int, tensor_size: int, stages: int, device: str
     ) -> None:
-        self._rank, self._size, self._stages, self._device = rank, tensor_size, stages, torch.device(device)
+        self._rank, self._size, self._device = rank, tensor_size, torch.device(device)
         on_gpu, interface = self._device.type == "cuda", interface_of(address)
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             if interface and (rendezvous.path or variable not in os.environ):
@@ -58,19 +58,8 @@ class TorchProcessGroup:
         members = [list(range(first, first + tensor_size)) for first in range(0, tensor_size * stages, tensor_size)]
         self._stage = [distributed.new_group(group, PATIENCE) for group in members][rank // tensor_size]
 
-    def check(self) -> None:
-        """Use every link that a step will, on a sum whose answer is known."""
-        buffer, stage = Value(1), self._rank // self._size
-        value = torch.zeros((1, 1), device=self._device)
-        if stage > 0:
-            self.exchange(ops.Receive(buffer), lambda _: value)
-        value += 1
-        self.exchange(ops.AllReduce(buffer, buffer), lambda _: value)
-        if stage < self._stages - 1:
-            self.exchange(ops.Send(buffer), lambda _: value)
-        expected = sum(self._size**power for power in range(1, stage + 2))
-        if abs(value.item() - expected) > expected * 1e-5:
-            raise LinkError(f"a sum over the ranks gave {value.item():g} in place of {expected}")
+    def zero(self) -> Tensor:
+        return torch.zeros((1, 1), device=self._device)
 
     def exchange(self, op: ops.Collective, rows: Callable[[Value], Any]) -> None:
         tensors = [torch.as_tensor(rows(value)) for value in op.parts(Value)]

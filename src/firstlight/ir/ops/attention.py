@@ -17,6 +17,7 @@ from firstlight.ir.values import Value
 from firstlight.ir.weights import Vector
 
 PROBED_WINDOW = 40  # stands for any window, since an example must run past it
+SPAN = 512  # keys that the native kernel takes at once
 SPLIT_BYTES_PER_THREAD = 4 << 20  # the most that the native kernel spends on splitting long sequences among threads
 
 
@@ -142,7 +143,8 @@ class Attention(Op):
 
     def scratch(self, rows: int) -> Scratch:
         results = (6 + 2 * max(96, self.group)) * (self.cache.dim + 32) * 4
-        return Scratch(64 * rows * self.cache.heads + 64, SPLIT_BYTES_PER_THREAD + results)
+        widened = 2 * SPAN * (self.cache.dim + 16) * 2  # one span of an FP8 cache, as BF16
+        return Scratch(64 * rows * self.cache.heads + 64, SPLIT_BYTES_PER_THREAD + results + widened)
 
     @property
     def shape(self) -> Shape:

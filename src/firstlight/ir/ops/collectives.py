@@ -24,7 +24,7 @@ class AllReduce(Collective):
 
 @dataclass(frozen=True, eq=False)
 class Gather(Collective):
-    """Each rank's x, side by side, on the one rank that has an `out`."""
+    """Each rank's x, side by side, on the one rank that has an `out`. It is for logits: only a sampler reads that."""
 
     x: Value
     out: Value | None

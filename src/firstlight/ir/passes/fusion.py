@@ -128,8 +128,12 @@ def _sibling_products(op: Op, graph: _Graph) -> _Match | None:
 
 
 def _screened_head(op: Op, graph: _Graph) -> _Match | None:
-    """An output layer of floats that nothing but the sampler reads."""
-    if not isinstance(op, ops.Sample) or not (head := graph.product(op.logits)):
+    """An output layer of floats that nothing but the sampler reads, perhaps after a gather.
+
+    A rank screens its own share: a token that is not among the best of that is not among the best of all.
+    """
+    logits = op.logits if isinstance(op, ops.Sample) else op.x if isinstance(op, ops.Gather) else None
+    if logits is None or not (head := graph.product(logits)):
         return None
     if head.projection.biases or head.projection.matrices[0].encoding is not Encoding.FLOAT:
         return None
