@@ -54,7 +54,7 @@ def profile(started: Started, case: str, seconds: float, draw: Draw, meter: Limi
     walls, rounds, began = [], [], time.perf_counter()
     screened = not draw.temperature and screens(started.plan.kernels.get("linear"), sequences)
     in_int8 = started.plan.devices.target.int8_inputs
-    played = [op for op in program.ops if op.has_kernel]
+    played = runner.executable.native_ops
     works = np.array([op_work(op, sequences, new, cached, screened) for op in played])
     labels = np.array([label(op) for op in played])
     groups = {"all ops": labels != ""} | {name: labels == name for name in labels}

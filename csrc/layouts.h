@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-constexpr int64_t FL_ABI_VERSION = 2087129427;
+constexpr int64_t FL_ABI_VERSION = 3159935078;
 constexpr int FL_STRIP = 16;
 constexpr int FL_PANEL_STRIPS = 4;
 constexpr int FL_SCREENED_ROWS = 4;
@@ -69,7 +69,7 @@ struct FlBlocks {
 };
 
 // Whole panels of codes. `depth` is the inputs rounded up to 8, or for blocks to 32. All integers come as blocks.
-// FP8 has scales, [panels][groups][64], and `group` inputs share one. So do floats that fl_shorten has made integers.
+// FP8 has scales, [panels][groups][64], and `group` inputs share one. So do floats after fl_shorten.
 struct FlMatrix {
   uint8_t* codes;
   float* scales;

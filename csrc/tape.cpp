@@ -15,12 +15,10 @@
 
 int64_t fl_abi_version() { return FL_ABI_VERSION; }
 
-#ifdef HAS_AMX
+#if defined(HAS_AMX) && !defined(AMX_STAND_INS)
 // Linux lets a process use the tiles only once it has asked.
 static bool may_use_tiles() {
-#if defined(AMX_STAND_INS)
-  return true;
-#elif defined(__linux__)
+#ifdef __linux__
   constexpr long ARCH_PRCTL = 158, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
   constexpr unsigned BF16_TILES_INT8 = 1 << 22 | 1 << 24 | 1 << 25;
   unsigned facts[4] = {};
@@ -43,7 +41,9 @@ const void* fl_kernels(const char* instruction_set) {
   unsigned later[4] = {};
   __get_cpuid_count(7, 1, &later[0], &later[1], &later[2], &later[3]);
   const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
-#ifdef HAS_AMX
+#if defined(AMX_STAND_INS)
+  if (asked("amx")) return &AMX_KERNELS;
+#elif defined(HAS_AMX)
   if (asked("amx") && bf16 && may_use_tiles()) return &AMX_KERNELS;
 #endif
   if (asked("avx512bf16") && bf16) return &AVX512BF16_KERNELS;

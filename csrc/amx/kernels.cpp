@@ -3,8 +3,16 @@
 
 #include "../kernel_set.h"
 
+#define HAS_TILES
+
 namespace {
+#ifdef AMX_STAND_INS
+#include "../plain/lanes.h"
+#include "../ops/portable_bytes.h"
+#include "../ops/float_products.h"
+#else
 #include "../avx512bf16/lanes.h"
+#endif
 #include "tiles.h"
 #include "../ops/products_only.h"
 }  // namespace

@@ -3,8 +3,6 @@
 
 constexpr int BYTE_TILE_ROWS = ACCUMULATORS >= 16 ? 4 : 2, BYTE_TILE_VECTORS = 4;
 
-constexpr Range range_for(Range range) { return range == Range::WIDE ? range : Range::SMALL; }
-
 INLINE Words load_table(const uint8_t* table) { return load<Words>(table); }
 
 INLINE Ints widen_bytes(const uint8_t* bytes) {
@@ -22,6 +20,9 @@ INLINE Words look_up(Words table, Words codes) {
 #endif
 }
 
+#ifndef HAS_TILES  // their stand-ins take unsigned weights
+constexpr Range range_for(Range range) { return range == Range::WIDE ? range : Range::SMALL; }
+
 template <Range>
 INLINE Ints add_products(Ints sum, Words weights, Words inputs) {
 #if defined(__ARM_FEATURE_DOTPROD)
@@ -32,6 +33,7 @@ INLINE Ints add_products(Ints sum, Words weights, Words inputs) {
   return sum + ((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16);
 #endif
 }
+#endif
 
 template <Range>
 INLINE Ints whole_sums(Ints sums) {

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from firstlight import LLM, SamplingParams
 from support import checkpoints
 from support.accuracy import random_prompts
+from support.gguf_files import write_gguf
 from support.kernels import NATIVE, tiers
 from support.quantizers import write_gptq
 from support.same_bits import fingerprint
@@ -25,7 +26,7 @@ PARAMS = [
 PARAMS += [SamplingParams(temperature=0, max_tokens=30), PARAMS[1], SamplingParams(seed=3, top_k=2, max_tokens=40)]
 
 
-@pytest.fixture(scope="module", params=["bf16", "fp8", "int4", "experts", "windowed", *STATEFUL])
+@pytest.fixture(scope="module", params=["bf16", "fp8", "int4", "gguf", "experts", "windowed", *STATEFUL])
 def folder(request, tiny, family, tmp_path_factory):
     if request.param in STATEFUL:
         return family(request.param)
@@ -33,6 +34,9 @@ def folder(request, tiny, family, tmp_path_factory):
         return checkpoints.write_sparse(tmp_path_factory.mktemp("experts"))
     if request.param == "int4":
         return write_gptq(tiny, tmp_path_factory.mktemp("int4"), group_size=16, sym=False, desc_act=True)[0]
+    if request.param == "gguf":  # with int8 activations
+        source = checkpoints.write_sparse(tmp_path_factory.mktemp("source"), original_format=False)
+        return write_gguf(source, tmp_path_factory.mktemp("gguf"), "qwen3moe")[0]
     if request.param == "windowed":
         return checkpoints.write_random(tmp_path_factory.mktemp("windowed"), "mistral", sliding_window=100)
     return tiny if request.param == "bf16" else checkpoints.write_fp8(tiny, tmp_path_factory.mktemp("fp8"), "block")[0]

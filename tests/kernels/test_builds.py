@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from firstlight.backends.backend import Target
-from firstlight.backends.chains import INTEGER_SLOTS
+from firstlight.backends.chains import PRODUCT_SLOTS
 from firstlight.backends.cpu import abi
 from firstlight.ir import ops
 from firstlight.probing.cases import probe_case, standard_examples
@@ -35,16 +35,19 @@ def needs(*programs):
     return pytest.mark.skipif(bool(missing) or platform.machine() != "x86_64", reason=f"needs x86-64 and {programs}")
 
 
-def test_odd_shapes_are_clean_under_sanitizers(tmp_path):
-    absent = ";".join(name for name in abi.INSTRUCTION_SETS if f"cpu.{name}" not in PRODUCTS)
-    library = build(tmp_path, "-DFIRSTLIGHT_SANITIZE=ON", f"-DFIRSTLIGHT_UNCHECKED={absent}")
+def test_odd_shapes_are_clean_under_sanitizers_and_so_is_amx_on_stand_ins(tmp_path):
+    absent = ";".join(name for name in abi.INSTRUCTION_SETS if f"cpu.{name}" not in [*PRODUCTS, "cpu.amx"])
+    library = build(
+        tmp_path, "-DFIRSTLIGHT_SANITIZE=ON", "-DFIRSTLIGHT_AMX_STAND_INS=ON", f"-DFIRSTLIGHT_UNCHECKED={absent}"
+    )
     runtimes = [subprocess.getoutput(f"c++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
     variables = {"FIRSTLIGHT_LIBRARY": str(library), "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    tests = [Path(__file__).with_name(name) for name in ("test_ops.py", "test_sampling.py")]
+    tests = [Path(__file__).with_name(name) for name in ("test_ops.py", "test_products.py", "test_sampling.py")]
     chosen = "(cpu. or borrows) and not follow"
-    command = [sys.executable, "-m", "pytest", "-p", "support.guarded_memory", "-s", "-k", chosen, *tests]
+    command = [sys.executable, "-m", "pytest", "-p", "support.guarded_memory", "-sv", "-k", chosen, *tests]
     result = subprocess.run(command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:] + result.stdout[-3000:]
+    assert platform.machine() != "x86_64" or "test_linear[cpu.amx] PASSED" in result.stdout
 
 
 def emulated_cases():
@@ -60,9 +63,11 @@ def test_arm_under_qemu(tmp_path, monkeypatch):
     emulator = ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"]
     with emulation.library_under(emulator, CROSS_COMPILER, build(tmp_path, *system), tmp_path, monkeypatch):
         for case in emulated_cases():
-            is_integer = case.program.slots[0] in INTEGER_SLOTS
-            for kernel in ("cpu.neon", "cpu.dot", "cpu.i8mm")[: 3 if is_integer else 1]:
+            is_product = case.program.slots[0] in PRODUCT_SLOTS
+            for kernel in ("cpu.neon", "cpu.dot", "cpu.i8mm")[: 3 if is_product else 1]:
                 agree(case, kernel)
+                if is_product:
+                    agree(case, kernel, int8_inputs=True)
 
 
 @needs("qemu-x86_64")

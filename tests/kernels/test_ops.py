@@ -45,13 +45,16 @@ def test_every_op_in_its_usual_shapes(kernel):
     bias=st.booleans(),
     zeros=st.booleans(),
     ending=endings,
+    int8=st.booleans(),
 )
-def test_linear(kernel, random, threads, outputs, inputs, encoding, group, rows, bias, zeros, ending):
+def test_linear(kernel, random, threads, outputs, inputs, encoding, group, rows, bias, zeros, ending, int8):
     outputs = outputs[:1] * 2 if ending.get("gated") else outputs
     shape = {"inputs": inputs, "outputs": outputs, "encoding": encoding, "group": group, "bias": bias}
     shape["zeros"] = zeros and inputs > 3  # a lone weight may equal its zero point, which leaves no scale to judge by
     if kernel != "torch.plain" or outputs[0] > 8:  # PyTorch's extra rounding needs a few outputs to set the scale
-        agree(example(ops.Linear, rows, random, **shape, **ending), kernel, threads)
+        agree(
+            example(ops.Linear, rows, random, **shape, **ending), kernel, threads, int8_inputs=int8 and outputs[0] > 8
+        )
 
 
 @pytest.mark.parametrize("kernel", ALL)
@@ -190,7 +193,12 @@ def test_experts(kernel, random, threads, encoding, others, sizes, rows, activat
     shape = dict(zip(("width", "inner", "experts", "chosen"), sizes, strict=True))
     shape |= {"encoding": encoding, "group": 32, "zeros": True, "activation": activation}
     shape |= {name: {"encoding": own} for name, own in others.items()}
-    agree(example(ops.Experts, [rows], random, **shape, bias=flag, residual=rows > 1), kernel, threads)
+    agree(
+        example(ops.Experts, [rows], random, **shape, bias=flag, residual=rows > 1),
+        kernel,
+        threads,
+        int8_inputs=threads == 2,
+    )
 
 
 @every_kernel

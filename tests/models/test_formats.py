@@ -1,5 +1,6 @@
 """Each format against its exactly dequantized weights."""
 
+import json
 from functools import partial
 
 import numpy as np
@@ -11,13 +12,14 @@ from firstlight.backends.backend import Target
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import read_json
 from firstlight.checkpoint.formats.gptq import Gptq
+from firstlight.cli import plan as plan_command
 from firstlight.ir.floats import BFLOAT16, quantize_rows
 from firstlight.ir.ops import Linear
 from firstlight.ir.weights import Encoding
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model, Source
 from support import checkpoints
-from support.accuracy import Judge, check_family, random_prompts
+from support.accuracy import INT8_BOUND, Judge, check_family, random_prompts
 from support.kernels import ALL
 from support.quantizers import (
     write_awq,
@@ -93,6 +95,25 @@ def test_a_format_stays_quantized_and_gives_its_exact_weights(plain, tmp_path, n
     planned = projections(folder, has_weights=False)
     assert [item.size(2) for item in planned] == [item.size(2) for item in projections(folder)]
     print(Judge(exact).check(LLM(folder, kernels=kernel), random_prompts([5, 70]), new_tokens=25))
+
+
+def test_activations_are_int8_where_the_checkpoint_or_the_flag_asks(plain, tmp_path, capsys):
+    def planned(folder, *flags):
+        plan_command.run([str(folder), "--json", *flags])
+        plan = json.loads(capsys.readouterr().out)
+        return plan["activation_dtype"], any("--activation-dtype" in notice for notice in plan["notices"])
+
+    folder, exact = INT8(plain, tmp_path, strategy="channel")
+    assert planned(folder) == ("bfloat16", False)
+    assert planned(folder, "--activation-dtype", "int8") == ("int8", False)
+    assert planned(plain, "--activation-dtype", "int8") == ("bfloat16", True)
+    config = read_json(folder / "config.json")
+    inputs = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
+    config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = inputs
+    (folder / "config.json").write_text(json.dumps(config))
+    assert planned(folder) == ("int8", False)
+    assert planned(folder, "--activation-dtype", "bfloat16") == ("bfloat16", False)
+    assert check_family(folder, exact, INT8_BOUND) > check_family(folder, exact, activation_dtype="bfloat16")
 
 
 @pytest.mark.parametrize("settings", [{}, {"kernels": "torch"}, {"tensor_parallel_size": 2}], ids=str)

@@ -7,7 +7,7 @@ import pytest
 
 from firstlight import LLM, RequestError
 from support import checkpoints
-from support.accuracy import check_family
+from support.accuracy import INT8_BOUND, check_family
 from support.families import write_family
 from support.gguf_files import write_gguf
 from support.pictures import PictureJudge, asking, data_url, encoded, noise, write_seeing
@@ -43,7 +43,8 @@ def converted(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_accuracy_bound(converted, name):
-    check_family(*converted(name))
+    check_family(*converted(name), INT8_BOUND)
+    check_family(*converted(name), activation_dtype="bfloat16")
 
 
 @pytest.mark.parametrize(
@@ -56,13 +57,15 @@ def test_float32_leaves_no_room_for_a_wrong_detail(converted, name):
 @pytest.mark.parametrize("kernels", ["auto", pytest.param("torch", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["qwen35moe", pytest.param("llama", marks=pytest.mark.slow)])
 def test_sharded(converted, name, kernels):
-    check_family(*converted(name), tensor_parallel_size=2, kernels=kernels)
+    check_family(*converted(name), activation_dtype="bfloat16", tensor_parallel_size=2, kernels=kernels)
 
 
 @pytest.mark.parametrize("name", ["qwen3vl", "qwen35"])
 def test_an_mmproj_file_gives_the_pictures(converted, name):
     file, exact = converted(name)
-    PictureJudge(exact).check_pictures(LLM(file), [[noise(131, 97)], [noise(50, 333, 1), noise(200, 110, 2)]])
+    PictureJudge(exact).check_pictures(
+        LLM(file, activation_dtype="bfloat16"), [[noise(131, 97)], [noise(50, 333, 1), noise(200, 110, 2)]]
+    )
 
 
 def test_without_one_a_picture_is_refused(converted, tmp_path):

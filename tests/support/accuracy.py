@@ -6,7 +6,7 @@ import numpy as np
 
 from firstlight import LLM, SamplingParams
 
-BOUND = 1.5
+BOUND, INT8_BOUND = 1.5, 2.5  # the latter with int8 activations
 TEXTS = [
     "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n    if len(ordered) % 2:\n",
     "Water boils at a lower temperature on a mountain because the air pressure is lower there. In short,",
@@ -67,13 +67,13 @@ class Judge:
         return {}
 
 
-def check_family(model, reference=None, **settings):
+def check_family(model, reference=None, bound=BOUND, **settings):
     """In chunks, and past any window. Returns the worse ratio."""
     has_tower = "vision_config" in json.loads(((reference or model) / "config.json").read_text())
     judge = Judge(reference or model, "AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM")
     llm = LLM(model, max_num_batched_tokens=100, **settings)
     no_pictures = {4: -100, 330: -100}  # transformers would take these tokens for a picture's
-    print(ratios := judge.check(llm, random_prompts([5, 70, 300], least=6), logit_bias=no_pictures))
+    print(ratios := judge.check(llm, random_prompts([5, 70, 300], least=6), bound=bound, logit_bias=no_pictures))
     return max(ratios.values())
 
 

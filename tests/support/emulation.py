@@ -84,6 +84,9 @@ class Guest:
         functools.partialmethod(_pack, "fl_pack_blocks"),
     )
 
+    def fl_shorten(self, pool, kernels, matrix):
+        return self.call("fl_shorten", pool, kernels, matrix and self.share(matrix, ctypes.sizeof(layouts.FlMatrix)))
+
     def fl_play(self, pool, ops, count, batch, _):
         largest = max(map(ctypes.sizeof, layouts.ARGUMENTS.values()))
         copies = (layouts.FlOp * count)(

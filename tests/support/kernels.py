@@ -15,6 +15,8 @@ _HERE = [f"cpu.{name}" for name in abi.INSTRUCTION_SETS if abi.kernel_set(name)]
 NATIVE = [name for name in _HERE if name not in PARTIAL_SETS]
 ALL = [*NATIVE, "torch.plain"]
 PRODUCTS = [*_HERE, "torch.plain"]  # with the sets that have nothing else
+if "cpu.avx512bf16" not in NATIVE:  # AMX's stand-ins run without the set that would do the other ops
+    PARTIAL_SETS["cpu.amx"] = NATIVE[0]
 
 
 def tiers(kernels):

@@ -35,7 +35,12 @@ def op_work(op: ops.Op, sequences: int, new: int, cached: float, screened: bool 
 
 
 def fractions(
-    program: Program, workload: Workload, figures: dict[str, float], limits: MachineLimits, kernel: str | None, in_int8: bool
+    program: Program,
+    workload: Workload,
+    figures: dict[str, float],
+    limits: MachineLimits,
+    kernel: str | None,
+    in_int8: bool,
 ) -> dict[str, float]:
     """Prefill against peak arithmetic, and decode against memory bandwidth."""
     users, prompt = workload.users, workload.prompt_tokens

@@ -67,7 +67,9 @@ def _own_server(settings: Settings) -> Iterator[Subject]:
     with listen("127.0.0.1", 0) as listener, serving_in_background(started, listener):
         program = _decoder(plan.model, plan.devices.target) if plan.devices.target.device == "cpu" else None
         kernel = plan.kernels.get("linear") if plan.devices.target.backend == "cpu" else None
-        yield Subject(Client(url_of(listener), None), settings.model_names[0], program, kernel, plan.devices.target.int8_inputs)
+        yield Subject(
+            Client(url_of(listener), None), settings.model_names[0], program, kernel, plan.devices.target.int8_inputs
+        )
 
 
 def _other_server(settings: Settings, url: str) -> Subject:

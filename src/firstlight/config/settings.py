@@ -55,7 +55,9 @@ class Settings:
     hf_overrides: dict[str, Any] = option({}, json_object, "Values that replace those of config.json.")
     dtype: str = option("auto", DTYPES, "The compute type: auto, bfloat16, float16 or float32.")
     activation_dtype: str = option(
-        "auto", ACTIVATION_TYPES, "What integer weights multiply on a CPU: int8, bfloat16, or auto: int8 for GGUF and W8A8."
+        "auto",
+        ACTIVATION_TYPES,
+        "What integer weights multiply on a CPU: int8, bfloat16, or auto: int8 for GGUF and W8A8.",
     )
     quantization: str | None = option(
         None, text, "fp8 quantizes a float checkpoint while loading; any other value must match the checkpoint."

@@ -36,7 +36,7 @@ def random_blocks(random: Generator, outputs: int, inputs: int, scheme: Scheme) 
     excess = max(1, 4 * float(np.abs(blocks.decode(dense_rows(scheme, codes, grids)[:8], inputs)).max()))
     for stored, (number, _) in zip(grids, scheme.grids, strict=True):
         if number.size > 1:
-            stored /= excess
+            stored /= np.float32(excess)
         elif number is Number.HALF_E8M0:
             stored -= int(np.log2(excess))
     rows = dense_rows(scheme, codes, grids)

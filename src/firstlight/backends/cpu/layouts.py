@@ -97,7 +97,7 @@ FlBlocks = _declare(
 FlMatrix = _declare(
     "FlMatrix",
     "Whole panels of codes. `depth` is the inputs rounded up to 8, or for blocks to 32. All integers come as blocks.\n"
-    "FP8 has scales, [panels][groups][64], and `group` inputs share one. So do floats that fl_shorten has made integers.",
+    "FP8 has scales, [panels][groups][64], and `group` inputs share one. So do floats after fl_shorten.",
     "uint8_t*: codes",
     "float*: scales",
     "const FlBlocks*: blocks",

@@ -59,7 +59,10 @@ class Packer:
         weights = self.matrix(projection.matrices, projection.gated)
         if is_new and projection.matrices[0].encoding is Encoding.FLOAT and not projection.screened:
             self._shorten(weights, kernel_set)
-        bias, planes = self.vector(*projection.biases, gated=projection.gated), 2 - (self._int8_inputs and bool(weights.blocks))
+        bias, planes = (
+            self.vector(*projection.biases, gated=projection.gated),
+            2 - (self._int8_inputs and bool(weights.blocks)),
+        )
         return layouts.FlProjection(weights, bias, projection.gated, planes, allocate_screen(projection, self._arena))
 
     def _shorten(self, weights: Any, kernel_set: int) -> None:

@@ -55,7 +55,7 @@ class SharedGroup:
         def buffer(value: Value) -> Any:
             return layouts.FlBuffer(rows(value).ctypes.data, rows(value).strides[0], value.width, True)
 
-        entry, batch = self.entry(op, buffer, keep), layouts.FlBatch(len(rows(op.parts(Value)[0])))
+        entry, batch = self.entry(op, buffer, keep), layouts.FlBatch(len(rows(next(op.parts(Value)))))
         pool = library.fl_pool_create(1)
         status = library.fl_play(pool, ctypes.byref(entry), 1, ctypes.byref(batch), None)
         library.fl_pool_destroy(pool)

@@ -155,7 +155,9 @@ class Tape:
         kernel = kernels[op.slot]
         if not (kernel_set := abi.kernel_set(kernel.removeprefix("cpu."))):
             raise StartError(Cause.CPU_INSTRUCTION_UNSUPPORTED, f"This CPU cannot run {kernel}.")
-        given = {name: self._argument(part, packer, kernel_set) for name, part in op.arguments.items() if part is not None}
+        given = {
+            name: self._argument(part, packer, kernel_set) for name, part in op.arguments.items() if part is not None
+        }
         self._arguments.append(layouts.ARGUMENTS[op.name](**given))
         return layouts.FlOp(layouts.OP_KINDS[op.name], kernel_set, ctypes.addressof(self._arguments[-1]))
 

@@ -11,8 +11,9 @@ from firstlight.ir.evaluation import Evaluation
 from firstlight.ir.examples import random_matrix, random_vector
 from firstlight.ir.floats import Array
 from firstlight.ir.ops.base import Op, Scratch, Shape
-from firstlight.ir.ops.linear import (STAGING_SPARE,
+from firstlight.ir.ops.linear import (
     LAYOUTS,
+    STAGING_SPARE,
     layout_of,
     product_scratch,
     product_slot,
@@ -118,7 +119,9 @@ class Experts(Op):
         """Each row's copy, inner values and result, for each of its experts."""
         width, inner = self.x.width, self.ups.first.outputs
         halves = 8 * (inner + 16) * (len(self.ups.first.halves) - 1)
-        pairs = (rows * self.chosen + STAGING_SPARE) * (6 * width + 2 * inner + 640 + halves + max(map(staging_bytes, self._matrices)))
+        pairs = (rows * self.chosen + STAGING_SPARE) * (
+            6 * width + 2 * inner + 640 + halves + max(map(staging_bytes, self._matrices))
+        )
         return Scratch(pairs + 8 * self.ups.count + 8, product_scratch(max(width, inner)))
 
     @property

@@ -99,7 +99,9 @@ class Linear(Op):
 
     def scratch(self, rows: int) -> Scratch:
         bounds = self.out.width + 8 * self.x.width + 4096 if self.projection.screened else 0
-        return Scratch(bounds + (rows + STAGING_SPARE) * staging_bytes(self.projection.matrices[0]), product_scratch(self.x.width))
+        return Scratch(
+            bounds + (rows + STAGING_SPARE) * staging_bytes(self.projection.matrices[0]), product_scratch(self.x.width)
+        )
 
     @property
     def shape(self) -> Shape:
