@@ -1,6 +1,6 @@
 // Lays out rows of inputs for the products that do not read them as they are.
 // For integer weights they are rounded to bytes. Each run of a row has a scale of its own, so no row depends on another.
-// In one plane that is int8. Two planes hold 15 bits, which is all of a BF16 input unless it is under a 64th of its
+// In one plane that is int8. Two planes hold 14 bits, which is all of a BF16 input unless it is under a 32nd of its
 // run's largest.
 #pragma once
 
@@ -61,7 +61,7 @@ class StagedInputs {
       : memory_(memory), rows_(rows), planes_(projection.planes) {
     if (bytes(projection, rows) == 0) return;
     const FlBlocks* blocks = projection.matrix.blocks;
-    const Round round = !blocks ? (takes_tiles(projection) ? copy_chunk : shorten_chunk) : planes_ == 1 ? round_for<1>(blocks->run) : round_for<2>(blocks->run);
+    const Round round = !blocks ? (takes_tiles(projection) ? copy_chunk : shorten_chunk) : round_for(*blocks, planes_);
     const int32_t bias = blocks ? bias_of(*blocks) : 0;
     for_each_row(pool, rows, [&](int64_t row) {
       for (int64_t at = 0; at < projection.matrix.depth; at += CHUNK) {
@@ -93,9 +93,18 @@ class StagedInputs {
   static int64_t row_bytes(int64_t planes) { return planes * CHUNK + MOST_RUNS * sizeof(RunFacts); }
   uint8_t* chunk(int64_t at) const { return memory_ + at / CHUNK * rows_ * row_bytes(planes_); }
 
-  template <int PLANES>
-  static Round round_for(int64_t run) {
-    return run == 32 ? round_chunk<PLANES, 32> : run == 16 ? round_chunk<PLANES, 16> : round_chunk<PLANES, 8>;
+  template <int PLANES, bool IN_PAIRS = false>
+  static Round round_in_runs(int64_t run) {
+    return run == 32 ? round_chunk<PLANES, 32, IN_PAIRS> : run == 16 ? round_chunk<PLANES, 16, IN_PAIRS> : round_chunk<PLANES, 8, IN_PAIRS>;
+  }
+
+  static Round round_for(const FlBlocks& blocks, int64_t planes) {
+    if (planes == 2) return round_in_runs<2>(blocks.run);
+#ifdef PAIRS_SATURATE
+    if (blocks.bits == 8 || (blocks.table && (load<uint64_t>(blocks.table) | load<uint64_t>(blocks.table + 8)) & 0x8080808080808080))
+      return round_in_runs<1, true>(blocks.run);
+#endif
+    return round_in_runs<1>(blocks.run);
   }
 
   // Gives every lane the result for its group of WIDTH lanes.
@@ -118,7 +127,8 @@ class StagedInputs {
   }
 
   // A lane takes a pair of inputs, so that a run of 32 is one vector of 512 bits.
-  template <int PLANES, int RUN>
+  // IN_PAIRS makes each pair's sum fit a byte too, so that times any two codes it fits 16 bits.
+  template <int PLANES, int RUN, bool IN_PAIRS>
   static void round_chunk(const Bf16* values, int32_t bias, float sign, uint8_t* codes, RunFacts* facts) {
     constexpr int VECTORS = RUN > 2 * LANES ? RUN / (2 * LANES) : 1, WIDTH = RUN / 2 / VECTORS;
     const auto most = [](Ints a, Ints b) INLINE_LAMBDA { return a > b ? a : b; };
@@ -129,15 +139,16 @@ class StagedInputs {
         const Words both = load<Words>(values + first + vector * 2 * LANES);
         pairs[vector][0] = both << 16, pairs[vector][1] = both & 0xffff0000;
         peak = most(peak, most((Ints)(pairs[vector][0] & 0x7fffffff), (Ints)(pairs[vector][1] & 0x7fffffff)));
+        if (IN_PAIRS) peak = most(peak, (Ints)magnitude((Floats)pairs[vector][0] + (Floats)pairs[vector][1]));
       }
       // As integers, NaN and infinity are the largest, so they reach the scale and then every output.
       peak = most(across<WIDTH>(peak, most), (Ints)splat(0x1p-100f));
-      const Floats scale = PLANES == 1 ? (Floats)peak * (1.0f / 127) : (Floats)(peak & 0x7f800000) * 0x1p-13f, inverse = 1 / scale;
+      const Floats scale = PLANES == 1 ? (Floats)peak * (1.0f / 127) : (Floats)(peak & 0x7f800000) * 0x1p-12f, inverse = 1 / scale;
       UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
         Words planes[2] = {};
         UNROLL for (int half = 0; half < 2; ++half) {
           const Ints whole = (Ints)((Words)((Floats)pairs[vector][half] * inverse + 0x1.8p23f) << 16) >> 16;
-          const Ints high = PLANES == 1 ? whole : whole / 128;  // towards zero, so that no byte is -128
+          const Ints high = PLANES == 1 ? whole : (whole + 64) >> 7;  // both bytes are within 64 of zero
           planes[0] |= ((Words)high & 255) << 8 * half, planes[1] |= ((Words)(whole - high * 128) & 255) << 8 * half;
           sum += whole;
         }

@@ -20,7 +20,7 @@ using Shorts = int16_t __attribute__((vector_size(LANES * 4)));
 using Bf16 = uint16_t;
 
 // How large a matrix's codes are. Without a dot product of bytes, smaller ones multiply faster.
-enum class Range { NIBBLES, SMALL, WIDE };  // under 16; under 128; any, which are made signed first
+enum class Range { NIBBLES, SMALL, WIDE };  // under 16; taken as they are; made signed first
 
 constexpr int PARTS = FL_STRIP / LANES;  // vectors across one strip
 constexpr float MINUS_INFINITY = -__builtin_inff();

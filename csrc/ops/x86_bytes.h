@@ -10,10 +10,6 @@ using Register = __m512i;
 constexpr int BYTE_TILE_ROWS = 6, BYTE_TILE_VECTORS = 4;
 INLINE Words load_table(const uint8_t* table) { return (Words)_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)); }
 INLINE Ints widen_bytes(const uint8_t* bytes) { return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(bytes)); }
-
-INLINE Register with_signs(Register values, Register of) {
-  return _mm512_mask_sub_epi8(values, _mm512_movepi8_mask(of), Register{}, values);
-}
 #else
 using Register = __m256i;
 #define X86(name) _mm256_##name
@@ -24,7 +20,6 @@ constexpr int BYTE_TILE_ROWS = 4, BYTE_TILE_VECTORS = 2;
 #endif
 INLINE Words load_table(const uint8_t* table) { return (Words)_mm256_broadcastsi128_si256(load<__m128i>(table)); }
 INLINE Ints widen_bytes(const uint8_t* bytes) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))); }
-INLINE Register with_signs(Register values, Register of) { return _mm256_sign_epi8(values, of); }
 #endif
 
 INLINE Words look_up(Words table, Words codes) { return (Words)X86(shuffle_epi8)((Register)table, (Register)codes); }
@@ -55,7 +50,8 @@ INLINE Ints add_short_products(Ints sum, Words left, Words right) {
   return sum;
 }
 #else
-constexpr Range range_for(Range range) { return range; }
+#define PAIRS_SATURATE  // two products are added in 16 bits, so staging.h keeps the inputs of large codes small enough
+constexpr Range range_for(Range range) { return range == Range::NIBBLES ? range : Range::SMALL; }
 
 // One statement, so that a tile needs only one register beside its sums and factors.
 INLINE Ints add_short_products(Ints sum, Words left, Words right) {
@@ -67,9 +63,7 @@ INLINE Ints add_short_products(Ints sum, Words left, Words right) {
 // Nibbles' sums stay in 16 bits, which hold 32 inputs' worth.
 template <Range RANGE>
 INLINE Ints add_products(Ints sum, Words weights, Words inputs) {
-  const Register left = (Register)weights, right = (Register)inputs;
-  const Ints pairs = (Ints)(RANGE == Range::WIDE ? X86(maddubs_epi16)(X86(abs_epi8)(left), with_signs(right, left))
-                                                 : X86(maddubs_epi16)(left, right));
+  const Ints pairs = (Ints)X86(maddubs_epi16)((Register)weights, (Register)inputs);
   sum = RANGE == Range::NIBBLES ? (Ints)((Shorts)sum + (Shorts)pairs) : sum + short_products(pairs, Ints{} + 0x10001);
   asm("" : "+v"(sum));  // or GCC adds the steps up as a tree, and runs out of registers
   return sum;

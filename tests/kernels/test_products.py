@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from firstlight.checkpoint.gguf.types import TYPES
 from firstlight.ir import ops
+from firstlight.ir.blocks import dense_format, dense_rows
 from firstlight.ir.examples import random_matrix
 from firstlight.ir.floats import BFLOAT16
 from firstlight.ir.weights import Codes, Matrix
@@ -46,7 +48,8 @@ def test_int8_inputs_are_rounded_in_runs_of_32(kernel, rows):
         random.normal(size=(rows, 10, 32)).astype(BFLOAT16).astype(float),
     )
     x[:, 3] *= 64  # which must cost the other runs nothing
-    steps, weights = np.abs(x).max(-1, keepdims=True) / 127, matrix.dequantize().T
+    sums = x[..., ::2] + x[..., 1::2] if kernel in ("cpu.avx2", "cpu.avx512") else x  # without VNNI, pairs must fit too
+    steps, weights = np.abs(np.dstack([x, sums])).max(-1, keepdims=True) / 127, matrix.dequantize().T
     x = np.where(np.abs(np.abs(x / steps) % 1 - 0.5) < 1e-3, 0, x)  # a tie may go either way
     exact, rounded = (item.reshape(rows, -1) @ weights for item in (x, np.round(x / steps) * steps))
     found, gap = product(matrix, x.reshape(rows, -1), kernel, int8_inputs=True), np.abs(exact - rounded).mean()
@@ -61,6 +64,21 @@ def test_equal_values_do_not_overflow_a_sum(kernel, size, count):
     x[:, :count] = size
     found = product(floats(np.stack([x[0], -x[0], 0 * x[0]])), x, kernel)
     np.testing.assert_allclose(found, [np.array([1, -1, 0]) * count * size**2] * 7, rtol=1e-3)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q6_K", "IQ4_NL", "MXFP4"])
+def test_the_largest_codes_times_the_largest_inputs_do_not_saturate(kernel, name, rows, int8):
+    kind = next(item for item in TYPES.values() if item.name == name)
+    scheme = kind.blocks.scheme
+    top = np.full((16, 32 * scheme.bits), 0x77 if name == "MXFP4" else 0xFF, np.uint8)
+    ones = {1: np.uint8(127), 2: np.float16(1)}
+    stored = dense_rows(scheme, top, [np.full((16, 256 // group), ones[number.size]) for number, group in scheme.grids])
+    matrix = Matrix.of_blocks(16, 256, dense_format(scheme, 256), lambda: stored)
+    for value in (255 / 128, -255 / 128):
+        x = np.full((rows, 256), value)
+        np.testing.assert_allclose(product(matrix, x, kernel, int8_inputs=int8), x @ matrix.dequantize().T, rtol=0.01)
 
 
 def test_float_weights_lose_far_less_than_bf16s_own_rounding(kernel):
