@@ -32,7 +32,7 @@ FL_EXPORT void fl_pack_blocks(void* pool, const FlMatrix* matrix, const uint8_t*
 // Whether a kernel set multiplies BF16 weights as 16-bit integers. If so, a packed matrix that is given is made into those.
 FL_EXPORT int64_t fl_shorten(void* pool, const void* kernels, const FlMatrix* matrix);
 // The machine's limits, for benchmarks. Both return how much they did: bytes read, and operations on floats or bytes.
-FL_EXPORT double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes);
+FL_EXPORT double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes, int64_t prefetch_lead);
 FL_EXPORT double fl_spin(void* pool, const void* kernels, int64_t rounds, int64_t in_bytes);
 // Runs the ops in order, adding each one's time to `seconds` unless that is null. Returns 0, or 1 if out of memory,
 // or 2 if another rank is gone.

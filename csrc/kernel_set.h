@@ -8,7 +8,7 @@
 
 struct KernelSet {
   void (*run[FL_OP_KINDS])(Pool& pool, const void* arguments, const FlBatch& batch);
-  double (*stream)(Pool& pool, const uint8_t* memory, int64_t bytes);
+  double (*stream)(Pool& pool, const uint8_t* memory, int64_t bytes, int64_t lead);
   double (*spin)(Pool& pool, int64_t rounds);
   double (*spin_bytes)(Pool& pool, int64_t rounds);
   void (*shorten)(Pool& pool, const FlMatrix& matrix);  // null unless the set multiplies BF16 weights as integers

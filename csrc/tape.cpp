@@ -84,8 +84,8 @@ void fl_pool_record(void* pool, int64_t* entries, int64_t size) { static_cast<Po
 
 int64_t fl_scratch_bytes(void* pool) { return static_cast<int64_t>(static_cast<Pool*>(pool)->scratch_bytes()); }
 
-double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes) {
-  return static_cast<const KernelSet*>(kernels)->stream(*static_cast<Pool*>(pool), memory, bytes);
+double fl_stream(void* pool, const void* kernels, const uint8_t* memory, int64_t bytes, int64_t prefetch_lead) {
+  return static_cast<const KernelSet*>(kernels)->stream(*static_cast<Pool*>(pool), memory, bytes, prefetch_lead);
 }
 
 double fl_spin(void* pool, const void* kernels, int64_t rounds, int64_t in_bytes) {

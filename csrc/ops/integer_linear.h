@@ -152,30 +152,37 @@ __attribute__((noinline)) void multiply_held_tile(BytePass& pass) {
     UNROLL for (int vector = 0; vector < VECTORS; ++vector) store(pass.totals + row * PANEL + vector * LANES, totals[row][vector]);
 }
 
-template <class Codes, int PLANES, int RUN>
+// Takes VECTORS vectors of outputs at a time. Where that is the whole panel, its lines are read in their order in memory.
+template <class Codes, int PLANES, int RUN, int VECTORS>
 __attribute__((noinline)) void multiply_row(const BytePass& pass, const uint8_t* codes, Words table) {
   using Sums = RunSums<Codes::RANGE, PLANES>;
   const RunFacts* facts = pass.facts;
   const float* scales = pass.weights->scales[0];
   float* const totals = pass.totals;
   const int64_t first_column = pass.first_column, end_column = pass.end_column;
-  const bool is_whole = end_column - first_column == PANEL;  // then its lines are fetched in their order in memory
-  const int64_t column_step = is_whole ? 4 * Codes::BITS : 4, row_step = is_whole ? LINE : PITCH;
   for (const uint8_t *inputs = pass.inputs, *end = inputs + pass.depth; inputs < end; inputs += 32) {
-    for (int64_t column = first_column; column < end_column; column += LANES) {
-      UNROLL for (int row = 0; row < Codes::BITS; ++row)
-        if (LANES == FL_STRIP || column % FL_STRIP == 0) prefetch(address_of(codes) + STREAM_LEAD + column * column_step + row * row_step);
-      Floats total = load<Floats>(totals + column);
+    for (int64_t column = first_column; column < end_column; column += VECTORS * LANES) {
+      const uint8_t* own = codes + 4 * column;
       UNROLL for (int run = 0; run < 32 / RUN; ++run) {
-        Ints sums[2] = {Sums::start(facts[run]), Ints{}};
+        Ints sums[VECTORS][PLANES] = {};
+        UNROLL for (int vector = 0; vector < VECTORS; ++vector) sums[vector][0] = Sums::start(facts[run]);
         UNROLL for (int step = run * RUN / 4; step < (run + 1) * RUN / 4; ++step) {
-          const Words weights = Codes::step(codes + 4 * column, step, table);
-          UNROLL for (int plane = 0; plane < PLANES; ++plane)
-            sums[plane] = add_products<Codes::RANGE>(sums[plane], weights, four_inputs(inputs + plane * CHUNK + 4 * step));
+          Words passing[PLANES];
+          UNROLL for (int plane = 0; plane < PLANES; ++plane) passing[plane] = four_inputs(inputs + plane * CHUNK + 4 * step);
+          UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+            constexpr int STRIPS = VECTORS / PARTS;  // its lines are prefetched at an even pace over the eight steps
+            const int turn = step * STRIPS + vector / PARTS, line = turn * Codes::BITS / 8;
+            if (vector % PARTS == 0 && line < (turn + 1) * Codes::BITS / 8) prefetch(address_of(own) + CODE_LEAD + line / STRIPS * PITCH + line % STRIPS * LINE);
+            const Words weights = Codes::step(own + vector * sizeof(Words), step, table);
+            UNROLL for (int plane = 0; plane < PLANES; ++plane) sums[vector][plane] = add_products<Codes::RANGE>(sums[vector][plane], weights, passing[plane]);
+          }
+          conceal(own);  // or the compiler keeps lines for a later step, in registers that it does not have
         }
-        total = Sums::added(total, sums[0], sums[PLANES - 1], facts[run], load<Floats>(scales + run * PANEL + column));
+        UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+          const int64_t at = column + vector * LANES;
+          store(totals + at, Sums::added(load<Floats>(totals + at), sums[vector][0], sums[vector][PLANES - 1], facts[run], load<Floats>(scales + run * PANEL + at)));
+        }
       }
-      store(totals + column, total);
     }
     codes += Codes::BITS * PITCH, facts += 32 / RUN, scales += 32 / RUN * PANEL;
   }
@@ -295,8 +302,12 @@ class IntegerProduct {
 
   INLINE void run_row(const BytePass& pass, const uint8_t* codes) const {
     start_chunk(pass, 1);
+    constexpr int WIDEST = LANES == FL_STRIP ? PANEL_STRIPS : 8 / PLANES;
     with_planes(blocks_, [&](auto planes) INLINE_LAMBDA {
-      (pass.run == 32 ? multiply_row<decltype(planes), PLANES, 32> : multiply_row<decltype(planes), PLANES, 16>)(pass, codes, table_of(blocks_));
+      using Codes = decltype(planes);
+      const auto whole = pass.run == 32 ? multiply_row<Codes, PLANES, 32, WIDEST> : multiply_row<Codes, PLANES, 16, WIDEST>;
+      const auto part = pass.run == 32 ? multiply_row<Codes, PLANES, 32, PARTS> : multiply_row<Codes, PLANES, 16, PARTS>;
+      (pass.end_column - pass.first_column == PANEL ? whole : part)(pass, codes, table_of(blocks_));
     });
   }
 

@@ -3,12 +3,12 @@
 
 INLINE void keep(const void* result) { asm volatile("" : : "r"(result) : "memory"); }
 
-double stream(Pool& pool, const uint8_t* memory, int64_t bytes) {
+double stream(Pool& pool, const uint8_t* memory, int64_t bytes, int64_t lead) {
   constexpr int64_t PIECE = 1 << 20;
   parallel_for(pool, bytes / PIECE, [&](int64_t task, int) {
     Words seen{};
     for (const uint8_t *line = memory + task * PIECE, *end = line + PIECE; line < end; line += LINE) {
-      prefetch(address_of(line) + STREAM_LEAD);
+      prefetch(address_of(line) + lead);
       UNROLL for (int part = 0; part < PARTS; ++part) seen |= load<Words>(line + part * sizeof(Words));
     }
     const Words result = seen;

@@ -4,7 +4,10 @@
 // A block's rows share one reading of the weights. Deep ones outgrow L2, but are taken a chunk of the depth at a time.
 constexpr int MAX_BLOCK_ROWS = 384, LEAST_BLOCK_BYTES = 384;  // the latter of one input of every row
 constexpr int BLOCK_INPUT_BYTES = 400 << 10;  // so that a block's inputs stay in L2 beside the weights
-constexpr int STREAM_LEAD = 5 << 10;          // how far a lone tile prefetches
+
+// How far a lone tile prefetches floats, and codes, which take longer to use. Zen 3 (AVX2) loses a sixth at the lead
+// that suits CPUs with AVX-512.
+constexpr int STREAM_LEAD = LANES == 8 ? 768 : 5 << 10, CODE_LEAD = LANES == 8 ? 1536 : 5 << 10;
 
 template <class Format>
 constexpr int64_t panel_bytes(int64_t depth) {

@@ -29,7 +29,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "fl_scratch_bytes": (c_int64, [c_void_p]),
     "fl_pack": (None, [c_void_p] * 3 + [c_int64] * 5),
     "fl_pack_blocks": (None, [c_void_p] * 3 + [c_int64] * 5),
-    "fl_stream": (c_double, [c_void_p, c_void_p, c_void_p, c_int64]),
+    "fl_stream": (c_double, [c_void_p] * 3 + [c_int64] * 2),
     "fl_spin": (c_double, [c_void_p, c_void_p, c_int64, c_int64]),
     "fl_shorten": (c_int64, [c_void_p] * 3),
     "fl_play": (c_int64, [c_void_p, c_void_p, c_int64, c_void_p, c_void_p]),

@@ -14,6 +14,7 @@ from firstlight.hardware import host
 from firstlight.threads import on_release
 
 STREAMED_BYTES = 1 << 30  # well beyond any cache
+PREFETCH_LEADS = 0, 5 << 10  # some CPUs read fastest when left to their own prefetcher
 SPIN_ROUNDS = 3_000_000
 
 
@@ -41,8 +42,9 @@ class LimitMeter:
         on_release(self, self._library.fl_pool_destroy, self._pool)
 
     def read(self, repeats: int = 1) -> MachineLimits:
-        stream = partial(
-            self._library.fl_stream, self._pool, self._kernels, self._memory.ctypes.data, len(self._memory)
-        )
-        spins = [partial(self._library.fl_spin, self._pool, self._kernels, SPIN_ROUNDS, kind) for kind in (0, 1)]
-        return MachineLimits(*(statistics.median(_rate(work) for _ in range(repeats)) for work in (stream, *spins)))
+        def rate(loop: Callable[..., float], *arguments: int) -> float:
+            return statistics.median(_rate(partial(loop, self._pool, self._kernels, *arguments)) for _ in range(repeats))
+
+        memory = self._memory.ctypes.data, len(self._memory)
+        bandwidth = max(rate(self._library.fl_stream, *memory, lead) for lead in PREFETCH_LEADS)
+        return MachineLimits(bandwidth, *(rate(self._library.fl_spin, SPIN_ROUNDS, kind) for kind in (0, 1)))
