@@ -12,17 +12,21 @@ from pathlib import Path
 
 from launching import NAME, firstlight_command, launched
 
-from firstlight.bench.workloads import USUAL, measure
+from firstlight.bench.workloads import USUAL, Workload, measure
 
 COLUMNS = {"decode": "Decode", "prefill": "Prefill", "batch": "16 users", "launch": "Launch (s)", "memory": "MiB"}
+LONG = Workload("long", 1, 10_000, 65)
 Figures = dict[str, dict[str, float]]
 
 
-def one_round(command: str) -> dict[str, float]:
+def one_round(command: str, is_long: bool) -> dict[str, float]:
     with launched(command) as server:
         server.client.complete(NAME, 64, 8)
         figures = {"launch": server.seconds}
-        for workload in USUAL:
+        if is_long:
+            found = measure(server.client, NAME, LONG, 1)
+            figures |= {"decode": 1000 / found["time_between_tokens_ms"], "prefill": found["prompt_tokens_per_second"]}
+        for workload in () if is_long else USUAL:
             found = measure(server.client, NAME, workload, 1)
             if found["output_tokens"] != workload.users * workload.new_tokens:
                 raise SystemExit(f"{command} wrote {found['output_tokens']} tokens in the {workload.name} workload.")
@@ -31,9 +35,10 @@ def one_round(command: str) -> dict[str, float]:
 
 
 def markdown(figures: Figures) -> str:
-    rows = [["Server", *COLUMNS.values()], ["---"] * (1 + len(COLUMNS))]
+    keys = [key for key in COLUMNS if key in next(iter(figures.values()))]
+    rows = [["Server", *(COLUMNS[key] for key in keys)], ["---"] * (1 + len(keys))]
     for name, own in figures.items():
-        rows.append([name, *(f"{own[key]:,.{int(own[key] < 100)}f}" for key in COLUMNS)])
+        rows.append([name, *(f"{own[key]:,.{int(own[key] < 100)}f}" for key in keys)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -63,14 +68,19 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", default=[], metavar="LABEL=COMMAND")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="write every round's figures here")
-    parser.add_argument("--chart", type=Path, help="write an SVG here")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--chart", type=Path, help="write an SVG here")
+    either.add_argument("--long", action="store_true", help="one prompt of 10,000 tokens, and the decode after it")
     given = parser.parse_args()
     commands = {
-        f"firstlight {label}": firstlight_command(model, "--max-model-len", "4096")
+        f"firstlight {label}": firstlight_command(model, "--max-model-len", "10240" if given.long else "4096")
         for label, model in (entry.split("=", 1) for entry in given.ours)
     } | dict(entry.split("=", 1) for entry in given.peers)
-    rounds = [{name: one_round(command) for name, command in commands.items()} for _ in range(given.rounds)]
-    figures = {name: {key: statistics.median(run[name][key] for run in rounds) for key in COLUMNS} for name in commands}
+    rounds = [{name: one_round(command, given.long) for name, command in commands.items()} for _ in range(given.rounds)]
+    figures = {
+        name: {key: statistics.median(run[name][key] for run in rounds) for key in own}
+        for name, own in rounds[0].items()
+    }
     print(markdown(figures))
     if given.json:
         given.json.write_text(json.dumps(rounds, indent=2))

@@ -18,7 +18,7 @@ from firstlight.ir.weights import Codes, Encoding, Matrix
 from firstlight.probing.cases import probe_case, standard_examples
 from firstlight.probing.compare import check
 from support.kernels import example, linear_of
-from support.strategies import encodings, endings, seeds
+from support.strategies import PLAIN_ENCODINGS, endings, seeds
 
 gpus = st.sampled_from([(7, 5), (8, 6), (9, 0)])
 dtypes = st.sampled_from(["float16", "float32"])
@@ -30,7 +30,7 @@ def target(capability=None, dtype="float16", **fields):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "encoding"), [*(("triton.linear", encoding) for encoding in Encoding), ("triton.w8a8", Encoding.FP8)]
+    ("kernel", "encoding"), [*(("triton.linear", encoding) for encoding in PLAIN_ENCODINGS), ("triton.w8a8", "fp8")]
 )
 @settings(max_examples=14)
 @given(
@@ -48,7 +48,7 @@ def target(capability=None, dtype="float16", **fields):
 def test_products(kernel, encoding, random, gpu, dtype, outputs, inputs, group, rows, bias, zeros, ending):
     gpu, group = ((9, 0), group // 64 * 64) if kernel == "triton.w8a8" else (gpu, group)
     outputs = outputs[:1] * 2 if ending.get("gated") else outputs
-    shape = {"inputs": inputs, "outputs": outputs, "encoding": encoding.value, "group": group, "zeros": zeros}
+    shape = {"inputs": inputs, "outputs": outputs, "encoding": encoding, "group": group, "zeros": zeros}
     case = example(ops.Linear, [rows], random, **shape, bias=bias, **ending)
     check(case, target(gpu, dtype), dict.fromkeys(case.program.slots, kernel))
 
@@ -193,7 +193,7 @@ def test_what_flashinfer_is_handed(monkeypatch, window):
 @given(
     random=seeds,
     gpu=gpus,
-    encoding=encodings,
+    encoding=st.sampled_from(PLAIN_ENCODINGS),
     sizes=st.tuples(st.integers(30, 150), st.integers(30, 100), st.sampled_from([3, 7]), st.integers(1, 3)),
     rows=st.sampled_from([1, 5, 70]),
     activation=st.sampled_from(["silu", "gelu_tanh", "clamped_swiglu"]),

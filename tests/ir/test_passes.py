@@ -35,8 +35,10 @@ def test_after_the_last_attention_only_the_rows_that_need_logits_go_on(tiny):
 
 
 def test_a_pattern_is_fused_only_where_the_back_end_has_its_kernel(family):
-    native, gpu = ({op.name for op in programs(family("qwen3.5 text"), backend=name)[0].ops} for name in ("cpu", "gpu"))
-    assert (native - gpu, {"rotate", "write_cache"} <= gpu - native) == ({"rope"}, True)
+    folder = family("qwen3.5 text")
+    native, gpu = (programs(folder, backend=name)[0].ops for name in ("cpu", "gpu"))
+    assert [op.name for op in native] == [op.name for op in gpu]
+    assert (native[-2].projection.screened, gpu[-2].projection.screened) == (True, False)
 
 
 def test_memory_does_not_grow_with_the_layers(tiny):

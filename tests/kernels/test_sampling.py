@@ -101,12 +101,11 @@ def test_screening_the_output_layer_changes_no_draw(kernel, seed, vocabulary, wi
     head = Matrix(vocabulary, width, lambda: Codes(weights.astype(np.float32)))
     x, logits = Value(width, False, selected=True), Value(vocabulary, selected=True)
     steps = [[1]] * 8 + [[2], [3], [4]]
-    cases = [
-        case_of([ops.Linear(x, Projection((head,), screened=flag), logits), ops.Sample(logits)], steps, random)
-        for flag in (True, False)
-    ]
-    screened, whole = (load(case, kernel) for case in cases)
-    for batch, rows in zip(cases[0].batches, inputs, strict=True):
+    case = case_of([ops.Linear(x, Projection((head,), screened=True), logits), ops.Sample(logits)], steps, random)
+    screened, whole = load(case, kernel), load(case, kernel)
+    for batch, rows in zip(case.batches, inputs, strict=True):
         batch.inputs["x"] = rows[: len(batch.tokens)].astype(np.float32)
         batch.sampling.rows["temperature"], batch.sampling.rows["top_k"] = temperature, top_k
-        assert screened.run(batch).samples.tokens.tolist() == whole.run(batch).samples.tokens.tolist()
+        drawn = screened.run(batch).samples.tokens.tolist()
+        batch.sampling.rows["logprobs"] = 0  # which needs every logit
+        assert drawn == whole.run(batch).samples.tokens.tolist()

@@ -4,11 +4,12 @@ import pytest
 
 from firstlight import LLM
 from firstlight.backends.backend import Target
+from firstlight.backends.chains import PRODUCT_SLOTS
 from firstlight.probing import selection
 from firstlight.probing.cases import standard_examples
 from support import checkpoints
 from support.injection import faulty_environment
-from support.kernels import NATIVE
+from support.kernels import NATIVE, PRODUCTS
 from support.servers import run, serving
 
 SLOTS = standard_examples(Target())
@@ -26,10 +27,11 @@ needs_two = pytest.mark.skipif(len(NATIVE) < 2, reason="this CPU runs only one k
     ],
 )
 def test_a_faulty_kernel_is_passed_over_with_its_reason(tiny, tmp_path, fault, reason):
-    environment = faulty_environment(tmp_path, "linear", NATIVE[:1], fault, FIRSTLIGHT_PROBE_SECONDS="3")
+    environment = faulty_environment(tmp_path, "linear", PRODUCTS[:1], fault, FIRSTLIGHT_PROBE_SECONDS="3")
     with serving(tiny, env=environment) as server:
-        assert f"{NATIVE[0]} for linear: {reason}" in server.log
-        assert f"{NATIVE[1]}: linear\n" in server.log
+        assert f"{PRODUCTS[0]} for linear: {reason}" in server.log
+        assert f"{PRODUCTS[1]}: " in server.log
+        assert json.loads(run("plan", tiny, "--json", env=environment).stdout)["kernels"]["linear"] == PRODUCTS[1]
         assert server.post("/v1/completions", {"prompt": "a"}).status_code == 200
 
 
@@ -71,6 +73,8 @@ def test_a_model_is_probed_at_its_own_shapes_and_a_new_shape_again(tmp_path, mon
 
 def test_selftest_runs_every_kernel_and_can_fail(tmp_path):
     healthy = run("selftest")
-    assert (healthy.returncode, healthy.stdout.count("passed")) == (0, len(SLOTS) * len(NATIVE))
+    partial_sets = set(PRODUCTS) - {*NATIVE, "torch.plain"}
+    expected = len(SLOTS) * len(NATIVE) + len(PRODUCT_SLOTS) * len(partial_sets)
+    assert (healthy.returncode, healthy.stdout.count("passed")) == (0, expected)
     faulty = run("selftest", env=faulty_environment(tmp_path, "attention", NATIVE[-1:], "is wrong"))
     assert (faulty.returncode, "wrong numbers" in faulty.stdout) == (1, True)

@@ -43,7 +43,9 @@ class LimitMeter:
 
     def read(self, repeats: int = 1) -> MachineLimits:
         def rate(loop: Callable[..., float], *arguments: int) -> float:
-            return statistics.median(_rate(partial(loop, self._pool, self._kernels, *arguments)) for _ in range(repeats))
+            return statistics.median(
+                _rate(partial(loop, self._pool, self._kernels, *arguments)) for _ in range(repeats)
+            )
 
         memory = self._memory.ctypes.data, len(self._memory)
         bandwidth = max(rate(self._library.fl_stream, *memory, lead) for lead in PREFETCH_LEADS)
