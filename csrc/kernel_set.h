@@ -19,6 +19,8 @@ static void untyped(Pool& pool, const void* arguments, const FlBatch& batch) {
   OP(pool, *static_cast<const Arguments*>(arguments), batch);
 }
 
+extern const bool IS_ZEN_4;
+
 struct RankGone {};  // thrown by an exchange
 
 extern const KernelSet AVX512BF16_KERNELS, AVX512_KERNELS, AVX2_KERNELS, NEON_KERNELS, PLAIN_KERNELS;

@@ -15,6 +15,20 @@
 
 int64_t fl_abi_version() { return FL_ABI_VERSION; }
 
+static bool is_zen_4() {
+#if defined(__x86_64__)
+  unsigned facts[4] = {};
+  __get_cpuid(1, &facts[0], &facts[1], &facts[2], &facts[3]);
+  __builtin_cpu_init();
+  const unsigned family = (facts[0] >> 8 & 15) + (facts[0] >> 20 & 255);
+  return __builtin_cpu_is("amd") && family == 0x19 && __builtin_cpu_supports("avx512f");  // Zen 3 shares the family
+#else
+  return false;
+#endif
+}
+
+const bool IS_ZEN_4 = is_zen_4();
+
 #if defined(HAS_AMX) && !defined(AMX_STAND_INS)
 // Linux lets a process use the tiles only once it has asked.
 static bool may_use_tiles() {

@@ -11,6 +11,9 @@ struct Planes {
   static constexpr int BITS = LOW + HIGH;
   static constexpr Range RANGE = range_for(TABLE || BITS == 8 ? Range::WIDE : BITS > 4 ? Range::SMALL : Range::NIBBLES);
 
+  // The steps in an order that is done with one row of words before it starts the next.
+  static constexpr int step_in_turn(int turn) { return turn / (8 / LOW) + turn % (8 / LOW) * LOW; }
+
   // Four inputs of each of a vector's outputs.
   static INLINE Words step(const uint8_t* rows, int number, Words table) {
     Words codes = plane<LOW, 0>(rows, number);
@@ -108,27 +111,27 @@ using RunValues = float[CHUNK / LEAST_RUN][PANEL];
 // Gives a panel's scales or mins, one row for each run of inputs, chunk after chunk.
 class FactorReader {
  public:
-  FactorReader(const FlFactor& factor, int64_t panel) : factor_(factor), inner_(factor.inner, panel), outer_(factor.outer, panel) {}
+  FactorReader(const FlFactor& factor, int64_t panel) : factor_(factor), inner_(factor.inner, panel), outer_(factor.outer, panel) {
+    if (factor.inner.data)
+      with_constant<FL_GRID_FLOAT32 + 1>(factor.inner.number + 1, [&](auto number) INLINE_LAMBDA { read_ = read_as<number.value - 1>; });
+  }
 
-  void read(int64_t at, int64_t depth, int64_t run, RunValues& to) {
-    if (factor_.inner.data)
-      with_constant<FL_GRID_FLOAT32 + 1>(factor_.inner.number + 1, [&](auto number) INLINE_LAMBDA { read_as<number.value - 1>(at, at + depth, run, to[0]); });
+  INLINE void read(int64_t at, int64_t depth, int64_t run, float* to) {
+    if (read_) read_(*this, at, at + depth, run, to);
   }
 
  private:
   template <int NUMBER>
-  INLINE void read_as(int64_t at, int64_t end, int64_t run, float* to) {
-    GridReader inner = inner_;
+  static void read_as(FactorReader& self, int64_t at, int64_t end, int64_t run, float* to) {
     for (; at < end; at += run, to += PANEL) {
-      if (at >= outer_end_) read_outer(at);
-      const uint8_t* row = inner.row_at<NUMBER>(at);
+      if (at >= self.outer_end_) self.read_outer(at);
+      const uint8_t* row = self.inner_.row_at<NUMBER>(at);
       UNROLL for (int column = 0; column < PANEL; column += LANES)
-        store(to + column, grid_values<NUMBER>(row, column) * load<Floats>(outer_values_ + column));
+        store(to + column, grid_values<NUMBER>(row, column) * load<Floats>(self.outer_values_ + column));
     }
-    inner_ = inner;
   }
 
-  void read_outer(int64_t at) {
+  INLINE void read_outer(int64_t at) {
     const FlGrid& grid = factor_.outer;
     const uint8_t* row = grid.data ? outer_.row_at<FL_GRID_FLOAT16>(at) : nullptr;
     UNROLL for (int column = 0; column < PANEL; column += LANES)
@@ -140,9 +143,22 @@ class FactorReader {
   const FlFactor& factor_;
   GridReader inner_, outer_;
   int64_t outer_end_ = 0;
+  void (*read_)(FactorReader&, int64_t, int64_t, int64_t, float*) = nullptr;
 };
 
 struct DecodedChunk {
   alignas(64) uint8_t codes[CHUNK * PANEL];
   alignas(64) RunValues scales, mins;
+};
+
+// Reads both factors of a panel. They must be read in order.
+struct Factors {
+  FactorReader scales, mins;
+
+  Factors(const FlBlocks& blocks, int64_t panel) : scales(blocks.scales, panel), mins(blocks.mins, panel) {}
+
+  INLINE void read(int64_t at, int64_t depth, int64_t run, DecodedChunk& to) {
+    const int64_t row = at % CHUNK / run;
+    scales.read(at, depth, run, to.scales[row]), mins.read(at, depth, run, to.mins[row]);
+  }
 };

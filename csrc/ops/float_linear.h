@@ -109,7 +109,7 @@ class FloatProduct {
     const int64_t unit = groups_ > 1 ? matrix_.group : 8;
     chunk_ = round_up(divide_up(matrix_.depth, divide_up(matrix_.depth, wanted)), unit);
     if (chunk_ > MAX_CHUNK) chunk_ -= unit;
-    lead_ = one_tile ? (Format::BITS < 16 ? CODE_LEAD : STREAM_LEAD) : panel_bytes<Format>(chunk_);
+    lead_ = one_tile ? weights_lead(Format::BITS) : panel_bytes<Format>(chunk_);
   }
 
   int64_t tasks() const { return tasks_.count(); }

@@ -7,8 +7,8 @@
 struct BytePass {
   const uint8_t* inputs;
   const RunFacts* facts;
-  const DecodedChunk* weights;
-  int64_t depth, run;
+  DecodedChunk* weights;
+  int64_t at, depth, run;
   int64_t runs_with_mins;
   bool is_first;
   int64_t first_column, end_column;  // only a lone row takes part of a panel
@@ -114,12 +114,6 @@ __attribute__((noinline)) void multiply_held_tile(BytePass& pass) {
   UNROLL for (int row = 0; row < ROWS; ++row)
     UNROLL for (int vector = 0; vector < VECTORS; ++vector)
       totals[row][vector] = pass.is_first ? Floats{} : load<Floats>(pass.totals + row * PANEL + vector * LANES);
-  for (int64_t run = 0; run < pass.runs_with_mins; ++run)
-    UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
-      const Floats mins = load<Floats>(pass.weights->mins[run] + vector * LANES);
-      UNROLL for (int row = 0; row < ROWS; ++row)
-        totals[row][vector] = multiply_add(mins, splat(pass.facts[row * MOST_RUNS + run].sum), totals[row][vector]);
-    }
   const uint8_t *inputs = pass.inputs, *const end = inputs + pass.depth, *weights = pass.weights->codes;
   const RunFacts* facts = pass.facts;
   const float* scales = pass.weights->scales[0];
@@ -148,43 +142,60 @@ __attribute__((noinline)) void multiply_held_tile(BytePass& pass) {
     inputs += RUN, weights += RUN * PANEL, scales += PANEL, ++facts;
   } while (inputs < end);
   pass.ahead = ahead;
+  for (int64_t run = 0; run < pass.runs_with_mins; ++run)
+    UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+      const Floats mins = load<Floats>(pass.weights->mins[run] + vector * LANES);
+      UNROLL for (int row = 0; row < ROWS; ++row)
+        totals[row][vector] = multiply_add(mins, splat(pass.facts[row * MOST_RUNS + run].sum), totals[row][vector]);
+    }
   UNROLL for (int row = 0; row < ROWS; ++row)
     UNROLL for (int vector = 0; vector < VECTORS; ++vector) store(pass.totals + row * PANEL + vector * LANES, totals[row][vector]);
 }
 
 // Takes VECTORS vectors of outputs at a time. Where that is the whole panel, its lines are read in their order in memory.
+// Memory idles during any long stretch without loads, so narrow codes have their factors read in between.
 template <class Codes, int PLANES, int RUN, int VECTORS>
-__attribute__((noinline)) void multiply_row(const BytePass& pass, const uint8_t* codes, Words table) {
+__attribute__((noinline)) void multiply_row(const BytePass& pass, const uint8_t* codes, Words table, Factors& factors) {
   using Sums = RunSums<Codes::RANGE, PLANES>;
+  constexpr int RUNS = 32 / RUN, AT_ONCE = LANES == 16 ? RUNS : 1;  // two runs' sums need 32 registers
+  constexpr int STRIPS = VECTORS / PARTS;
   const RunFacts* facts = pass.facts;
   const float* scales = pass.weights->scales[0];
   float* const totals = pass.totals;
-  const int64_t first_column = pass.first_column, end_column = pass.end_column;
-  for (const uint8_t *inputs = pass.inputs, *end = inputs + pass.depth; inputs < end; inputs += 32) {
+  const int64_t first_column = pass.first_column, end_column = pass.end_column, lead = weights_lead(Codes::BITS);
+  if (Codes::BITS == 8) factors.read(pass.at, pass.depth, RUN, *pass.weights);
+  for (int64_t done = 0; done < pass.depth; done += 32) {
+    const uint8_t* inputs = pass.inputs + done;
+    if (Codes::BITS < 8) factors.read(pass.at + done, 32, RUN, *pass.weights);
     for (int64_t column = first_column; column < end_column; column += VECTORS * LANES) {
       const uint8_t* own = codes + 4 * column;
-      UNROLL for (int run = 0; run < 32 / RUN; ++run) {
-        Ints sums[VECTORS][PLANES] = {};
-        UNROLL for (int vector = 0; vector < VECTORS; ++vector) sums[vector][0] = Sums::start(facts[run]);
-        UNROLL for (int step = run * RUN / 4; step < (run + 1) * RUN / 4; ++step) {
+      UNROLL for (int first = 0; first < RUNS; first += AT_ONCE) {
+        Ints sums[AT_ONCE][VECTORS][PLANES] = {};
+        UNROLL for (int run = 0; run < AT_ONCE; ++run)
+          UNROLL for (int vector = 0; vector < VECTORS; ++vector) sums[run][vector][0] = Sums::start(facts[first + run]);
+        UNROLL for (int turn = first * RUN / 4; turn < (first + AT_ONCE) * RUN / 4; ++turn) {
+          const int step = AT_ONCE == RUNS ? Codes::step_in_turn(turn) : turn;
           Words passing[PLANES];
           UNROLL for (int plane = 0; plane < PLANES; ++plane) passing[plane] = four_inputs(inputs + plane * CHUNK + 4 * step);
           UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
-            constexpr int STRIPS = VECTORS / PARTS;  // its lines are prefetched at an even pace over the eight steps
-            const int turn = step * STRIPS + vector / PARTS, line = turn * Codes::BITS / 8;
-            if (vector % PARTS == 0 && line < (turn + 1) * Codes::BITS / 8) prefetch(address_of(own) + CODE_LEAD + line / STRIPS * PITCH + line % STRIPS * LINE);
+            const int share = turn * STRIPS + vector / PARTS, line = share * Codes::BITS / 8;  // prefetches keep an even pace
+            if (vector % PARTS == 0 && line < (share + 1) * Codes::BITS / 8) prefetch(address_of(own) + lead + line / STRIPS * PITCH + line % STRIPS * LINE);
             const Words weights = Codes::step(own + vector * sizeof(Words), step, table);
-            UNROLL for (int plane = 0; plane < PLANES; ++plane) sums[vector][plane] = add_products<Codes::RANGE>(sums[vector][plane], weights, passing[plane]);
+            Ints (&sum)[PLANES] = sums[step * 4 / RUN - first][vector];
+            UNROLL for (int plane = 0; plane < PLANES; ++plane) sum[plane] = add_products<Codes::RANGE>(sum[plane], weights, passing[plane]);
           }
           conceal(own);  // or the compiler keeps lines for a later step, in registers that it does not have
         }
         UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
           const int64_t at = column + vector * LANES;
-          store(totals + at, Sums::added(load<Floats>(totals + at), sums[vector][0], sums[vector][PLANES - 1], facts[run], load<Floats>(scales + run * PANEL + at)));
+          Floats total = load<Floats>(totals + at);
+          UNROLL for (int run = 0; run < AT_ONCE; ++run)
+            total = Sums::added(total, sums[run][vector][0], sums[run][vector][PLANES - 1], facts[first + run], load<Floats>(scales + (first + run) * PANEL + at));
+          store(totals + at, total);
         }
       }
     }
-    codes += Codes::BITS * PITCH, facts += 32 / RUN, scales += 32 / RUN * PANEL;
+    codes += Codes::BITS * PITCH, facts += RUNS, scales += RUNS * PANEL;
   }
 }
 
@@ -215,16 +226,19 @@ __attribute__((noinline)) void multiply_tall_tile(BytePass& pass) {
 }
 #endif
 
-// Starts a chunk: the totals so far, or zeros, plus what the mins add.
-void start_chunk(const BytePass& pass, int64_t rows) {
-  const bool is_first = pass.is_first;
+INLINE void start_chunk(const BytePass& pass, int64_t rows) {
+  if (pass.is_first) __builtin_memset(pass.totals, 0, rows * PANEL * sizeof(float));
+}
+
+// Adds what the mins contribute.
+void end_chunk(const BytePass& pass, int64_t rows) {
   const int64_t runs_with_mins = pass.runs_with_mins;
   constexpr int VECTORS = LANES == 4 ? 8 : PANEL / LANES;
-  for (int64_t row = 0; (is_first || runs_with_mins) && row < rows; ++row)
+  for (int64_t row = 0; runs_with_mins && row < rows; ++row)
     for (int column = 0; column < PANEL; column += VECTORS * LANES) {
       float* totals = pass.totals + row * PANEL + column;
       Floats sums[VECTORS];
-      UNROLL for (int vector = 0; vector < VECTORS; ++vector) sums[vector] = is_first ? Floats{} : load<Floats>(totals + vector * LANES);
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector) sums[vector] = load<Floats>(totals + vector * LANES);
       for (int64_t run = 0; run < runs_with_mins; ++run)
         UNROLL for (int vector = 0; vector < VECTORS; ++vector)
           sums[vector] = multiply_add(load<Floats>(pass.weights->mins[run] + column + vector * LANES), splat(pass.facts[row * MOST_RUNS + run].sum), sums[vector]);
@@ -261,7 +275,7 @@ class IntegerProduct {
     const int64_t least = rest / larger(low_tiles, 1), taller = rest - least * low_tiles;
     const bool is_lone = rows == 1 && blocks_.run > LEAST_RUN;
     const Range range = range_of(blocks_);
-    FactorReader scales(blocks_.scales, panel), mins(blocks_.mins, panel);
+    Factors factors(blocks_, panel);
     BytePass pass;
     pass.weights = &scratch.weights, pass.run = blocks_.run;
     pass.first_column = first_strip % PANEL_STRIPS * FL_STRIP, pass.end_column = pass.first_column + strips * FL_STRIP;
@@ -272,12 +286,13 @@ class IntegerProduct {
     pass.ahead.pace = divide_up(chunk_bytes, CHUNK / 2 + CHUNK / (is_held ? 4 : 2) * tiles);
     for (int64_t at = 0; at < matrix_.depth; at += CHUNK) {
       const uint8_t* codes = codes_at(matrix_, panel, at);
-      pass.depth = smaller(CHUNK, matrix_.depth - at);
+      pass.at = at, pass.depth = smaller(CHUNK, matrix_.depth - at);
       pass.ahead.address = address_of(codes) + pass.depth * chunk_bytes / CHUNK;
       pass.is_first = at == 0, pass.runs_with_mins = blocks_.mins.inner.data ? pass.depth / pass.run : 0;
-      scales.read(at, pass.depth, pass.run, scratch.weights.scales);
-      mins.read(at, pass.depth, pass.run, scratch.weights.mins);
-      if (!is_lone) decode_codes(blocks_, codes, pass.depth, scratch.weights.codes, pass.ahead);
+      if (!is_lone) {
+        factors.read(at, pass.depth, pass.run, scratch.weights);
+        decode_codes(blocks_, codes, pass.depth, scratch.weights.codes, pass.ahead);
+      }
       for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
         const Patch patch{first_row + row, tile < tall_tiles ? TALL : least + (tile - tall_tiles < taller), first_strip, strips};
         const bool is_last = at + pass.depth == matrix_.depth;
@@ -285,7 +300,7 @@ class IntegerProduct {
         pass.totals = scratch.totals[row];
         if (is_last && tile == 0) prefetch_outputs(op_, patch);
         if (is_last) prefetch_outputs(op_, {patch.first_row + patch.rows, smaller(patch.rows, rows - row - patch.rows), first_strip, strips});
-        is_lone ? run_row(pass, codes) : run_tile(pass, patch.rows, range);
+        is_lone ? run_row(pass, codes, factors) : run_tile(pass, patch.rows, range);
         if (is_last) write_outputs(op_, patch, pass.totals + pass.first_column);
         row += patch.rows;
       }
@@ -300,20 +315,21 @@ class IntegerProduct {
   static constexpr int TALL = 0;
 #endif
 
-  INLINE void run_row(const BytePass& pass, const uint8_t* codes) const {
+  INLINE void run_row(const BytePass& pass, const uint8_t* codes, Factors& factors) const {
     start_chunk(pass, 1);
     constexpr int WIDEST = LANES == FL_STRIP ? PANEL_STRIPS : 8 / PLANES;
     with_planes(blocks_, [&](auto planes) INLINE_LAMBDA {
       using Codes = decltype(planes);
       const auto whole = pass.run == 32 ? multiply_row<Codes, PLANES, 32, WIDEST> : multiply_row<Codes, PLANES, 16, WIDEST>;
       const auto part = pass.run == 32 ? multiply_row<Codes, PLANES, 32, PARTS> : multiply_row<Codes, PLANES, 16, PARTS>;
-      (pass.end_column - pass.first_column == PANEL ? whole : part)(pass, codes, table_of(blocks_));
+      (pass.end_column - pass.first_column == PANEL ? whole : part)(pass, codes, table_of(blocks_), factors);
     });
+    end_chunk(pass, 1);
   }
 
   static INLINE void run_tile(BytePass& pass, int64_t rows, Range range) {
 #ifdef HAS_TILES
-    if (rows == TALL) return start_chunk(pass, rows), multiply_tall_tile<PLANES>(pass);
+    if (rows == TALL) return start_chunk(pass, rows), multiply_tall_tile<PLANES>(pass), end_chunk(pass, rows);
 #endif
     with_constant<HEIGHT>(rows, [&](auto height) INLINE_LAMBDA {
       with_constant<3>(static_cast<int>(range) + 1, [&](auto number) INLINE_LAMBDA {
@@ -325,6 +341,7 @@ class IntegerProduct {
         }
         start_chunk(pass, ROWS);
         multiply_tile<RANGE, PLANES, ROWS>(pass);
+        end_chunk(pass, ROWS);
       });
     });
   }

@@ -5,9 +5,15 @@
 constexpr int MAX_BLOCK_ROWS = 384, LEAST_BLOCK_BYTES = 384;  // the latter of one input of every row
 constexpr int BLOCK_INPUT_BYTES = 400 << 10;  // so that a block's inputs stay in L2 beside the weights
 
-// How far a lone tile prefetches floats, and codes, which take longer to use. Zen 3 (AVX2) loses a sixth at the lead
-// that suits CPUs with AVX-512.
-constexpr int STREAM_LEAD = LANES == 8 ? 768 : 5 << 10, CODE_LEAD = LANES == 8 ? 1536 : 5 << 10;
+// How far to prefetch a stream of floats. Zen 3 (AVX2) loses a sixth at the lead that suits CPUs with AVX-512.
+constexpr int STREAM_LEAD = LANES == 8 ? 768 : 5 << 10;
+
+// The same for a lone tile's weights: codes take longer to use. Zen 4 reads a tenth faster left to its own prefetcher,
+// unless the codes are narrow.
+INLINE int64_t weights_lead(int bits) {
+  if (IS_ZEN_4) return bits < 8 ? 1024 : 0;
+  return LANES == 8 && bits < 16 ? 1536 : STREAM_LEAD;
+}
 
 template <class Format>
 constexpr int64_t panel_bytes(int64_t depth) {

@@ -79,9 +79,10 @@ Bounds bound_panel(const FlLinear& op, int64_t panel, const int16_t* inputs, con
   const PanelFacts& facts = reinterpret_cast<const PanelFacts*>(op.projection.screen.facts)[panel];
   for (size_t at = 0; at < sizeof facts; at += LINE) prefetch(address_of(&facts) + at);
   Ints sums[PANEL_VECTORS] = {};
+  const int64_t lead = weights_lead(16);  // these codes are used as quickly as floats
   for (int64_t at = 0; at < depth; at += 2, codes += 2 * PANEL) {
-    prefetch(address_of(codes) + STREAM_LEAD);
-    prefetch(address_of(codes) + STREAM_LEAD + LINE);
+    prefetch(address_of(codes) + lead);
+    prefetch(address_of(codes) + lead + LINE);
     const Ints pair = Ints{} + load<int32_t>(inputs + at);
     UNROLL for (int vector = 0; vector < PANEL_VECTORS; ++vector) sums[vector] += pair_products(codes + vector * LANES * 2, pair);
   }
