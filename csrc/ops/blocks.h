@@ -9,6 +9,7 @@ constexpr int LEAST_RUN = 8;
 template <int LOW, int HIGH, bool TABLE = false>
 struct Planes {
   static constexpr int BITS = LOW + HIGH;
+  static constexpr bool HAS_TABLE = TABLE;
   static constexpr Range RANGE = range_for(TABLE || BITS == 8 ? Range::WIDE : BITS > 4 ? Range::SMALL : Range::NIBBLES);
 
   // The steps in an order that is done with one row of words before it starts the next.
@@ -111,24 +112,47 @@ using RunValues = float[CHUNK / LEAST_RUN][PANEL];
 // Gives a panel's scales or mins, one row for each run of inputs, chunk after chunk.
 class FactorReader {
  public:
-  FactorReader(const FlFactor& factor, int64_t panel) : factor_(factor), inner_(factor.inner, panel), outer_(factor.outer, panel) {
-    if (factor.inner.data)
-      with_constant<FL_GRID_FLOAT32 + 1>(factor.inner.number + 1, [&](auto number) INLINE_LAMBDA { read_ = read_as<number.value - 1>; });
+  INLINE FactorReader(const FlFactor& factor, int64_t panel)
+      : factor_(factor), number_(factor.inner.number), inner_(factor.inner, panel), outer_(factor.outer, panel) {}
+
+  // One run's values, straight into registers. Only GGUF's two kinds of number are read without a call: each kind that
+  // is inlined adds to the time that the library takes to compile.
+  INLINE void read_run(int64_t at, int64_t run, Floats (&to)[PANEL / LANES]) {
+    const auto read_inline = [&](auto number) INLINE_LAMBDA {
+      if (at >= outer_end_) read_outer(at);
+      const uint8_t* row = inner_.row_at<number.value>(at);
+      UNROLL for (int column = 0; column < PANEL; column += LANES)
+        to[column / LANES] = grid_values<number.value>(row, column) * load<Floats>(outer_values_ + column);
+    };
+    if (number_ == FL_GRID_INT8) return read_inline(Constant<FL_GRID_INT8>{});
+    if (number_ == FL_GRID_FLOAT16) return read_inline(Constant<FL_GRID_FLOAT16>{});
+    read_some(at, run, 0, to);
   }
 
-  INLINE void read(int64_t at, int64_t depth, int64_t run, float* to) {
-    if (read_) read_(*this, at, at + depth, run, to);
+  // The same by a call, for the vectors from `column` on.
+  template <int VECTORS>
+  INLINE void read_some(int64_t at, int64_t run, int64_t column, Floats (&to)[VECTORS]) {
+    alignas(64) float values[PANEL];
+    read(at, run, run, values);
+    UNROLL for (int vector = 0; vector < VECTORS; ++vector) to[vector] = load<Floats>(values + column + vector * LANES);
+  }
+
+  __attribute__((noinline)) void read(int64_t at, int64_t depth, int64_t run, float* to) {
+    if (factor_.inner.data)
+      with_constant<FL_GRID_FLOAT32 + 1>(factor_.inner.number + 1, [&](auto number) INLINE_LAMBDA { read_as<number.value - 1>(at, at + depth, run, to); });
   }
 
  private:
   template <int NUMBER>
-  static void read_as(FactorReader& self, int64_t at, int64_t end, int64_t run, float* to) {
+  INLINE void read_as(int64_t at, int64_t end, int64_t run, float* to) {
+    GridReader inner = inner_;
     for (; at < end; at += run, to += PANEL) {
-      if (at >= self.outer_end_) self.read_outer(at);
-      const uint8_t* row = self.inner_.row_at<NUMBER>(at);
+      if (at >= outer_end_) read_outer(at);
+      const uint8_t* row = inner.row_at<NUMBER>(at);
       UNROLL for (int column = 0; column < PANEL; column += LANES)
-        store(to + column, grid_values<NUMBER>(row, column) * load<Floats>(self.outer_values_ + column));
+        store(to + column, grid_values<NUMBER>(row, column) * load<Floats>(outer_values_ + column));
     }
+    inner_ = inner;
   }
 
   INLINE void read_outer(int64_t at) {
@@ -139,26 +163,14 @@ class FactorReader {
     outer_end_ = row ? outer_end_ + grid.group : INT64_MAX;
   }
 
-  alignas(64) float outer_values_[PANEL];
+  alignas(64) float outer_values_[PANEL] = {};
   const FlFactor& factor_;
+  const int64_t number_;
   GridReader inner_, outer_;
   int64_t outer_end_ = 0;
-  void (*read_)(FactorReader&, int64_t, int64_t, int64_t, float*) = nullptr;
 };
 
 struct DecodedChunk {
   alignas(64) uint8_t codes[CHUNK * PANEL];
   alignas(64) RunValues scales, mins;
-};
-
-// Reads both factors of a panel. They must be read in order.
-struct Factors {
-  FactorReader scales, mins;
-
-  Factors(const FlBlocks& blocks, int64_t panel) : scales(blocks.scales, panel), mins(blocks.mins, panel) {}
-
-  INLINE void read(int64_t at, int64_t depth, int64_t run, DecodedChunk& to) {
-    const int64_t row = at % CHUNK / run;
-    scales.read(at, depth, run, to.scales[row]), mins.read(at, depth, run, to.mins[row]);
-  }
 };

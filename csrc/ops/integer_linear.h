@@ -7,30 +7,13 @@
 struct BytePass {
   const uint8_t* inputs;
   const RunFacts* facts;
-  DecodedChunk* weights;
-  int64_t at, depth, run;
+  const DecodedChunk* weights;
+  int64_t depth, run;
   int64_t runs_with_mins;
   bool is_first;
-  int64_t first_column, end_column;  // only a lone row takes part of a panel
   float* totals;
   Ahead ahead;
 };
-
-template <Range RANGE, int PLANES>
-struct RunSums {
-  static constexpr bool STARTS_BIASED = PLANES == 1 && RANGE != Range::NIBBLES;
-
-  static INLINE Ints start(const RunFacts& facts) { return STARTS_BIASED ? Ints{} + facts.start : Ints{}; }
-
-  static INLINE Floats added(Floats total, Ints first, Ints last, const RunFacts& facts, Floats scales) {
-    Ints sums = whole_sums<RANGE>(last);
-    if (PLANES == 2) sums += (Ints)((Words)whole_sums<RANGE>(first) << 7);
-    if (!STARTS_BIASED) sums += facts.start;
-    return multiply_add(__builtin_convertvector(sums, Floats) * facts.scale, scales, total);
-  }
-};
-
-INLINE Words four_inputs(const uint8_t* inputs) { return Words{} + load<uint32_t>(inputs); }
 
 // Adds one run's products. The rows of inputs are CHUNK bytes apart.
 template <Range RANGE, int ROWS, int VECTORS>
@@ -142,61 +125,19 @@ __attribute__((noinline)) void multiply_held_tile(BytePass& pass) {
     inputs += RUN, weights += RUN * PANEL, scales += PANEL, ++facts;
   } while (inputs < end);
   pass.ahead = ahead;
-  for (int64_t run = 0; run < pass.runs_with_mins; ++run)
-    UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
-      const Floats mins = load<Floats>(pass.weights->mins[run] + vector * LANES);
-      UNROLL for (int row = 0; row < ROWS; ++row)
-        totals[row][vector] = multiply_add(mins, splat(pass.facts[row * MOST_RUNS + run].sum), totals[row][vector]);
-    }
+  if (pass.runs_with_mins) {
+    Floats from_mins[ROWS][VECTORS] = {};
+    for (int64_t run = 0; run < pass.runs_with_mins; ++run)
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+        const Floats mins = load<Floats>(pass.weights->mins[run] + vector * LANES);
+        UNROLL for (int row = 0; row < ROWS; ++row)
+          from_mins[row][vector] = multiply_add(mins, splat(pass.facts[row * MOST_RUNS + run].sum), from_mins[row][vector]);
+      }
+    UNROLL for (int row = 0; row < ROWS; ++row)
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector) totals[row][vector] += from_mins[row][vector];
+  }
   UNROLL for (int row = 0; row < ROWS; ++row)
     UNROLL for (int vector = 0; vector < VECTORS; ++vector) store(pass.totals + row * PANEL + vector * LANES, totals[row][vector]);
-}
-
-// Takes VECTORS vectors of outputs at a time. Where that is the whole panel, its lines are read in their order in memory.
-// Memory idles during any long stretch without loads, so narrow codes have their factors read in between.
-template <class Codes, int PLANES, int RUN, int VECTORS>
-__attribute__((noinline)) void multiply_row(const BytePass& pass, const uint8_t* codes, Words table, Factors& factors) {
-  using Sums = RunSums<Codes::RANGE, PLANES>;
-  constexpr int RUNS = 32 / RUN, AT_ONCE = LANES == 16 ? RUNS : 1;  // two runs' sums need 32 registers
-  constexpr int STRIPS = VECTORS / PARTS;
-  const RunFacts* facts = pass.facts;
-  const float* scales = pass.weights->scales[0];
-  float* const totals = pass.totals;
-  const int64_t first_column = pass.first_column, end_column = pass.end_column, lead = weights_lead(Codes::BITS);
-  if (Codes::BITS == 8) factors.read(pass.at, pass.depth, RUN, *pass.weights);
-  for (int64_t done = 0; done < pass.depth; done += 32) {
-    const uint8_t* inputs = pass.inputs + done;
-    if (Codes::BITS < 8) factors.read(pass.at + done, 32, RUN, *pass.weights);
-    for (int64_t column = first_column; column < end_column; column += VECTORS * LANES) {
-      const uint8_t* own = codes + 4 * column;
-      UNROLL for (int first = 0; first < RUNS; first += AT_ONCE) {
-        Ints sums[AT_ONCE][VECTORS][PLANES] = {};
-        UNROLL for (int run = 0; run < AT_ONCE; ++run)
-          UNROLL for (int vector = 0; vector < VECTORS; ++vector) sums[run][vector][0] = Sums::start(facts[first + run]);
-        UNROLL for (int turn = first * RUN / 4; turn < (first + AT_ONCE) * RUN / 4; ++turn) {
-          const int step = AT_ONCE == RUNS ? Codes::step_in_turn(turn) : turn;
-          Words passing[PLANES];
-          UNROLL for (int plane = 0; plane < PLANES; ++plane) passing[plane] = four_inputs(inputs + plane * CHUNK + 4 * step);
-          UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
-            const int share = turn * STRIPS + vector / PARTS, line = share * Codes::BITS / 8;  // prefetches keep an even pace
-            if (vector % PARTS == 0 && line < (share + 1) * Codes::BITS / 8) prefetch(address_of(own) + lead + line / STRIPS * PITCH + line % STRIPS * LINE);
-            const Words weights = Codes::step(own + vector * sizeof(Words), step, table);
-            Ints (&sum)[PLANES] = sums[step * 4 / RUN - first][vector];
-            UNROLL for (int plane = 0; plane < PLANES; ++plane) sum[plane] = add_products<Codes::RANGE>(sum[plane], weights, passing[plane]);
-          }
-          conceal(own);  // or the compiler keeps lines for a later step, in registers that it does not have
-        }
-        UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
-          const int64_t at = column + vector * LANES;
-          Floats total = load<Floats>(totals + at);
-          UNROLL for (int run = 0; run < AT_ONCE; ++run)
-            total = Sums::added(total, sums[run][vector][0], sums[run][vector][PLANES - 1], facts[first + run], load<Floats>(scales + (first + run) * PANEL + at));
-          store(totals + at, total);
-        }
-      }
-    }
-    codes += Codes::BITS * PITCH, facts += RUNS, scales += RUNS * PANEL;
-  }
 }
 
 #ifdef HAS_TILES
@@ -237,12 +178,11 @@ void end_chunk(const BytePass& pass, int64_t rows) {
   for (int64_t row = 0; runs_with_mins && row < rows; ++row)
     for (int column = 0; column < PANEL; column += VECTORS * LANES) {
       float* totals = pass.totals + row * PANEL + column;
-      Floats sums[VECTORS];
-      UNROLL for (int vector = 0; vector < VECTORS; ++vector) sums[vector] = load<Floats>(totals + vector * LANES);
+      Floats sums[VECTORS] = {};
       for (int64_t run = 0; run < runs_with_mins; ++run)
         UNROLL for (int vector = 0; vector < VECTORS; ++vector)
           sums[vector] = multiply_add(load<Floats>(pass.weights->mins[run] + column + vector * LANES), splat(pass.facts[row * MOST_RUNS + run].sum), sums[vector]);
-      UNROLL for (int vector = 0; vector < VECTORS; ++vector) store(totals + vector * LANES, sums[vector]);
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector) store(totals + vector * LANES, load<Floats>(totals + vector * LANES) + sums[vector]);
     }
 }
 
@@ -270,15 +210,15 @@ class IntegerProduct {
 
   void run(int64_t task, Scratch& scratch) const {
     const auto [first_row, rows, first_strip, strips] = tasks_.patch(task);
+    if (rows == 1 && blocks_.run > LEAST_RUN && (ROWS_TAKE_TABLES || !blocks_.table))
+      return run_row({first_row, rows, first_strip, strips}, scratch.totals[0]);
     const int64_t panel = first_strip / PANEL_STRIPS, tall_tiles = TALL ? rows / larger(TALL, 1) : 0, rest = rows - tall_tiles * TALL;
     const int64_t low_tiles = divide_up(rest, HEIGHT), tiles = tall_tiles + low_tiles, chunk_bytes = CHUNK / 32 * blocks_.bits * PITCH;
     const int64_t least = rest / larger(low_tiles, 1), taller = rest - least * low_tiles;
-    const bool is_lone = rows == 1 && blocks_.run > LEAST_RUN;
     const Range range = range_of(blocks_);
-    Factors factors(blocks_, panel);
+    FactorReader scales(blocks_.scales, panel), mins(blocks_.mins, panel);
     BytePass pass;
     pass.weights = &scratch.weights, pass.run = blocks_.run;
-    pass.first_column = first_strip % PANEL_STRIPS * FL_STRIP, pass.end_column = pass.first_column + strips * FL_STRIP;
 #ifdef HAS_TILES
     if (tall_tiles) shape_tiles_for(pass.run);
 #endif
@@ -286,13 +226,12 @@ class IntegerProduct {
     pass.ahead.pace = divide_up(chunk_bytes, CHUNK / 2 + CHUNK / (is_held ? 4 : 2) * tiles);
     for (int64_t at = 0; at < matrix_.depth; at += CHUNK) {
       const uint8_t* codes = codes_at(matrix_, panel, at);
-      pass.at = at, pass.depth = smaller(CHUNK, matrix_.depth - at);
+      pass.depth = smaller(CHUNK, matrix_.depth - at);
       pass.ahead.address = address_of(codes) + pass.depth * chunk_bytes / CHUNK;
       pass.is_first = at == 0, pass.runs_with_mins = blocks_.mins.inner.data ? pass.depth / pass.run : 0;
-      if (!is_lone) {
-        factors.read(at, pass.depth, pass.run, scratch.weights);
-        decode_codes(blocks_, codes, pass.depth, scratch.weights.codes, pass.ahead);
-      }
+      scales.read(at, pass.depth, pass.run, scratch.weights.scales[0]);
+      mins.read(at, pass.depth, pass.run, scratch.weights.mins[0]);
+      decode_codes(blocks_, codes, pass.depth, scratch.weights.codes, pass.ahead);
       for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
         const Patch patch{first_row + row, tile < tall_tiles ? TALL : least + (tile - tall_tiles < taller), first_strip, strips};
         const bool is_last = at + pass.depth == matrix_.depth;
@@ -300,8 +239,8 @@ class IntegerProduct {
         pass.totals = scratch.totals[row];
         if (is_last && tile == 0) prefetch_outputs(op_, patch);
         if (is_last) prefetch_outputs(op_, {patch.first_row + patch.rows, smaller(patch.rows, rows - row - patch.rows), first_strip, strips});
-        is_lone ? run_row(pass, codes, factors) : run_tile(pass, patch.rows, range);
-        if (is_last) write_outputs(op_, patch, pass.totals + pass.first_column);
+        run_tile(pass, patch.rows, range);
+        if (is_last) write_outputs(op_, patch, pass.totals + first_strip % PANEL_STRIPS * FL_STRIP);
         row += patch.rows;
       }
     }
@@ -315,16 +254,16 @@ class IntegerProduct {
   static constexpr int TALL = 0;
 #endif
 
-  INLINE void run_row(const BytePass& pass, const uint8_t* codes, Factors& factors) const {
-    start_chunk(pass, 1);
-    constexpr int WIDEST = LANES == FL_STRIP ? PANEL_STRIPS : 8 / PLANES;
+  void run_row(const Patch& patch, float* totals) const {
+    prefetch_outputs(op_, patch);
     with_planes(blocks_, [&](auto planes) INLINE_LAMBDA {
-      using Codes = decltype(planes);
-      const auto whole = pass.run == 32 ? multiply_row<Codes, PLANES, 32, WIDEST> : multiply_row<Codes, PLANES, 16, WIDEST>;
-      const auto part = pass.run == 32 ? multiply_row<Codes, PLANES, 32, PARTS> : multiply_row<Codes, PLANES, 16, PARTS>;
-      (pass.end_column - pass.first_column == PANEL ? whole : part)(pass, codes, table_of(blocks_), factors);
+      using Codes = std::conditional_t<ROWS_TAKE_TABLES || !planes.HAS_TABLE, decltype(planes), Planes<4, 0>>;  // or it is never run
+      const auto whole = blocks_.run == 32 ? multiply_row<Codes, PLANES, 32, PANEL_STRIPS> : multiply_row<Codes, PLANES, 16, PANEL_STRIPS>;
+      const auto part = blocks_.run == 32 ? multiply_row<Codes, PLANES, 32, 1> : multiply_row<Codes, PLANES, 16, 1>;
+      if (patch.strips == PANEL_STRIPS) return whole(matrix_, patch.first_strip, inputs_, patch.first_row, totals);
+      for (int64_t strip = 0; strip < patch.strips; ++strip) part(matrix_, patch.first_strip + strip, inputs_, patch.first_row, totals + strip * FL_STRIP);
     });
-    end_chunk(pass, 1);
+    write_outputs(op_, patch, totals);
   }
 
   static INLINE void run_tile(BytePass& pass, int64_t rows, Range range) {

@@ -4,6 +4,7 @@
 #include "blocks.h"
 #include "staging.h"
 #include "outputs.h"
+#include "integer_row.h"
 #include "integer_linear.h"
 #include "float_linear.h"
 #ifdef HAS_TILES

@@ -7,13 +7,14 @@ void read_blocks(const FlMatrix& table, int64_t token, int64_t width, float* out
   const int64_t panel = token / PANEL, column = token % PANEL;
   const bool is_signed = range_of(blocks) == Range::WIDE;
   const int32_t bias = bias_of(blocks);
-  Factors factors(blocks, panel);
+  FactorReader scales(blocks.scales, panel), mins(blocks.mins, panel);
   DecodedChunk chunk;
   for (int64_t first = 0; first < table.depth; first += CHUNK) {
     const int64_t depth = smaller(CHUNK, table.depth - first);
     Ahead ahead{address_of(codes_at(table, panel, first)), 0};
     decode_codes(blocks, codes_at(table, panel, first), depth, chunk.codes, ahead);
-    factors.read(first, depth, blocks.run, chunk);
+    scales.read(first, depth, blocks.run, chunk.scales[0]);
+    mins.read(first, depth, blocks.run, chunk.mins[0]);
     for (int64_t at = 0, run = 0; at < depth; ++run) {
       const float min = blocks.mins.inner.data ? chunk.mins[run][column] * (blocks.adds_mins ? 1 : -1) : 0;
       for (; at < (run + 1) * blocks.run; ++at) {
