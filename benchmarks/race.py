@@ -44,7 +44,7 @@ def markdown(figures: Figures) -> str:
 
 def chart(figures: Figures) -> str:
     """An SVG with a panel of bars for each workload."""
-    left, panel, line = 130, 230, 24
+    left, panel, line = 160, 230, 24
     marks = [
         f'<text x="{left - 8}" y="{52 + row * line}" text-anchor="end">{name}</text>'
         for row, name in enumerate(figures)

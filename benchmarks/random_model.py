@@ -90,7 +90,7 @@ class Tensors(DeclaredWeights):
     def _filled(self, name: str, value: float, *shape: int) -> None:
         self.entries[name] = "BF16", shape, lambda: np.full(shape, value, BFLOAT16)
 
-    def linear(self, module: str, outputs: int, inputs: int) -> Matrix:
+    def linear(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
         if self._form == "bf16" or not module.endswith(("_proj", "_qkv", "_z")):
             return self.table(f"{module}.weight", outputs, inputs)
         if self._form == "int4":
@@ -100,6 +100,9 @@ class Tensors(DeclaredWeights):
         self._drawn(f"{module}.weight", "F8_E4M3", self._fp8, outputs, inputs)
         self._filled(f"{module}.weight_scale_inv", 2 * SPREAD, -(-outputs // 128), -(-inputs // 128))
         return super().linear(module, outputs, inputs)
+
+    def embedding(self, module: str, tokens: int, width: int) -> Matrix:
+        return self.table(f"{module}.weight", tokens, width)
 
     def table(self, name: str, *shape: int) -> Matrix:
         self._drawn(name, "BF16", self._floats, *shape)

@@ -13,44 +13,44 @@ INLINE Ints add_products(Ints sum, Words weights, Words inputs) {
 thread_local struct {
   TileShapes shapes;
   alignas(64) uint8_t rows[8][TILE_SIDE][64];
-} tiles;
+} registers;
 
 template <int TILE>
 void clear_tile() {
-  if (tiles.shapes.rows[TILE] == 0) __builtin_trap();
-  __builtin_memset(tiles.rows[TILE], 0, sizeof tiles.rows[TILE]);
+  if (registers.shapes.rows[TILE] == 0) __builtin_trap();
+  __builtin_memset(registers.rows[TILE], 0, sizeof registers.rows[TILE]);
 }
 
 void shape_tiles(const TileShapes& shapes) {
   for (int tile = 0; tile < 16; ++tile)
     if (shapes.rows[tile] > TILE_SIDE * (tile < 8) || shapes.bytes[tile] > 64 || !shapes.rows[tile] != !shapes.bytes[tile]) __builtin_trap();
-  tiles = {shapes, {}};
+  registers = {shapes, {}};
 }
 
 template <int TILE>
 void load_tile(const void* from, int64_t stride) {
   clear_tile<TILE>();
-  for (int row = 0; row < tiles.shapes.rows[TILE]; ++row)
-    __builtin_memcpy(tiles.rows[TILE][row], static_cast<const uint8_t*>(from) + row * stride, tiles.shapes.bytes[TILE]);
+  for (int row = 0; row < registers.shapes.rows[TILE]; ++row)
+    __builtin_memcpy(registers.rows[TILE][row], static_cast<const uint8_t*>(from) + row * stride, registers.shapes.bytes[TILE]);
 }
 
 template <int TILE>
 void store_tile(void* to, int64_t stride) {
-  for (int row = 0; row < tiles.shapes.rows[TILE]; ++row)
-    __builtin_memcpy(static_cast<uint8_t*>(to) + row * stride, tiles.rows[TILE][row], tiles.shapes.bytes[TILE]);
+  for (int row = 0; row < registers.shapes.rows[TILE]; ++row)
+    __builtin_memcpy(static_cast<uint8_t*>(to) + row * stride, registers.rows[TILE][row], registers.shapes.bytes[TILE]);
 }
 
 // The hardware faults unless the three tiles differ and their shapes agree.
 template <class Sums, int SUMS, int INPUTS, int WEIGHTS, class Add>
 void add_tiles(const Add& add) {
   static_assert(SUMS != INPUTS && SUMS != WEIGHTS && INPUTS != WEIGHTS);
-  const TileShapes& own = tiles.shapes;
+  const TileShapes& own = registers.shapes;
   if (own.rows[SUMS] != own.rows[INPUTS] || own.bytes[SUMS] != own.bytes[WEIGHTS] || own.bytes[INPUTS] != 4 * own.rows[WEIGHTS]) __builtin_trap();
   for (int row = 0; row < own.rows[SUMS]; ++row)
     for (int step = 0; step < own.rows[WEIGHTS]; ++step) {
-      const Words inputs = Words{} + load<uint32_t>(tiles.rows[INPUTS][row] + 4 * step);
+      const Words inputs = Words{} + load<uint32_t>(registers.rows[INPUTS][row] + 4 * step);
       for (int at = 0; at < own.bytes[SUMS]; at += sizeof(Sums))
-        store(tiles.rows[SUMS][row] + at, add(load<Sums>(tiles.rows[SUMS][row] + at), inputs, load<Words>(tiles.rows[WEIGHTS][step] + at)));
+        store(registers.rows[SUMS][row] + at, add(load<Sums>(registers.rows[SUMS][row] + at), inputs, load<Words>(registers.rows[WEIGHTS][step] + at)));
     }
 }
 

@@ -7,12 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from firstlight.backends.backend import Target
 from firstlight.backends.chains import PRODUCT_SLOTS
 from firstlight.backends.cpu import abi
 from firstlight.ir import ops
+from firstlight.ir.blocks import dense_rows
 from firstlight.probing.cases import probe_case, standard_examples
 from support import emulation
 from support.kernels import PRODUCTS, agree, example
@@ -70,9 +72,17 @@ def test_arm_under_qemu(tmp_path, monkeypatch):
                     agree(case, kernel, int8_inputs=True)
 
 
+def without_subnormal_halves(scheme, codes, grids):
+    """While denormals are flushed, qemu 7.2 reads these as zeros. The hardware's vcvtph2ps does not."""
+    least = np.finfo(np.float16).tiny
+    normal = [np.copysign(np.maximum(abs(grid), least), grid) if grid.dtype == np.float16 else grid for grid in grids]
+    return dense_rows(scheme, codes, normal)
+
+
 @needs("qemu-x86_64")
 @pytest.mark.parametrize(("cpu", "sets"), [("Nehalem", ["plain"]), ("Haswell", ["avx2", "plain"])])
 def test_older_x86_cpus_under_qemu(tmp_path, monkeypatch, cpu, sets):
+    monkeypatch.setattr("firstlight.ir.examples.dense_rows", without_subnormal_halves)
     with emulation.library_under(["qemu-x86_64", "-cpu", cpu], "c++", abi.library_path(), tmp_path, monkeypatch):
         assert [name for name in abi.INSTRUCTION_SETS if abi.kernel_set(name)] == sets
         for case in emulated_cases():

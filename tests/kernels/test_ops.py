@@ -52,9 +52,8 @@ def test_linear(kernel, random, threads, outputs, inputs, encoding, group, rows,
     shape = {"inputs": inputs, "outputs": outputs, "encoding": encoding, "group": group, "bias": bias}
     shape["zeros"] = zeros and inputs > 3  # a lone weight may equal its zero point, which leaves no scale to judge by
     if kernel != "torch.plain" or outputs[0] > 8:  # PyTorch's extra rounding needs a few outputs to set the scale
-        agree(
-            example(ops.Linear, rows, random, **shape, **ending), kernel, threads, int8_inputs=int8 and outputs[0] > 8
-        )
+        int8 = int8 and outputs[0] > (16 if ending.get("gated") else 8)  # so does int8's, and a gate squares its error
+        agree(example(ops.Linear, rows, random, **shape, **ending), kernel, threads, int8_inputs=int8)
 
 
 @pytest.mark.parametrize("kernel", ALL)
