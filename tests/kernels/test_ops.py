@@ -1,6 +1,7 @@
 """Every kernel against the NumPy reference, on ragged shapes."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from firstlight.ir.floats import FLOAT8
 from firstlight.ir.values import Value
 from firstlight.ir.weights import Codes, Matrix, Projection, Projections
 from firstlight.probing.cases import case_of, probe_case, standard_examples
-from firstlight.probing.compare import WrongResultError, check
+from firstlight.probing.compare import TOLERANCE, WrongResultError, check
 from support.kernels import ALL, NATIVE, PRODUCTS, agree, example, linear_of, load, tiers
 from support.strategies import encodings, endings, seeds
 
@@ -52,8 +53,10 @@ def test_linear(kernel, random, threads, outputs, inputs, encoding, group, rows,
     shape = {"inputs": inputs, "outputs": outputs, "encoding": encoding, "group": group, "bias": bias}
     shape["zeros"] = zeros and inputs > 3  # a lone weight may equal its zero point, which leaves no scale to judge by
     if kernel != "torch.plain" or outputs[0] > 8:  # PyTorch's extra rounding needs a few outputs to set the scale
-        int8 = int8 and outputs[0] > (16 if ending.get("gated") else 8)  # so does int8's, and a gate squares its error
-        agree(example(ops.Linear, rows, random, **shape, **ending), kernel, threads, int8_inputs=int8)
+        int8 = int8 and outputs[0] > 8
+        factors = 2 if int8 and ending.get("gated") else 1  # each has its own share of the inputs' rounding
+        with mock.patch.dict(TOLERANCE, bfloat16=TOLERANCE["bfloat16"] * factors):
+            agree(example(ops.Linear, rows, random, **shape, **ending), kernel, threads, int8_inputs=int8)
 
 
 @pytest.mark.parametrize("kernel", ALL)
