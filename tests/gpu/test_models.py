@@ -34,7 +34,12 @@ def test_the_other_families_mix_triton_kernels_with_plain_ones(family, name):
 
 @pytest.mark.parametrize(
     ("name", "kernels"),
-    [("qwen3", "torch"), ("qwen3", "triton"), ("qwen3.5 text", "torch"), ("gemma4 unified", "torch")],
+    [
+        ("qwen3", "torch"),
+        pytest.param("qwen3", "triton", marks=pytest.mark.slow),
+        ("qwen3.5 text", "torch"),
+        ("gemma4 unified", "torch"),
+    ],
 )
 def test_replayed_steps_equal_eager_ones(tmp_path, family, name, kernels):
     small = {"num_hidden_layers": 1, "head_dim": 16, "num_key_value_heads": 1}

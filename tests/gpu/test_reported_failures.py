@@ -48,7 +48,13 @@ def fp8(tmp_path_factory):
     return checkpoints.write_fp8(checkpoints.write_random(folder / "bf16", "qwen3", **sizes), folder, "block")[0]
 
 
-@pytest.mark.parametrize("message", ["Error Internal", "Expected a.dtype() == torch::kInt8 to be true, but got false."])
+@pytest.mark.parametrize(
+    "message",
+    [
+        pytest.param("Error Internal", marks=pytest.mark.slow),
+        "Expected a.dtype() == torch::kInt8 to be true, but got false.",
+    ],
+)
 def test_the_next_fp8_kernel_serves_and_the_table_says_why(fp8, tmp_path, message):
     environment = stand_in_gpu(
         tmp_path, RTX_PRO_6000, ["triton.w8a8"], INJECTED_MESSAGE=message, FIRSTLIGHT_CACHE=str(fp8.parent)

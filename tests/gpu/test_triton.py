@@ -101,7 +101,7 @@ def test_rope_and_attention(random, gpu, dtype, keys, group, dim, steps, window,
     check(case, target(gpu, dtype, fp8_cache=fp8_cache), ATTENTION)
 
 
-@pytest.mark.parametrize("window", [0, 200])
+@pytest.mark.parametrize("window", [pytest.param(0, marks=pytest.mark.slow), 200])
 @pytest.mark.parametrize("splits", [3, pytest.param(attention.MOST_SPLITS, marks=pytest.mark.slow)])
 def test_split_keys_in_decode_and_in_a_mixed_batch(window, splits, monkeypatch):
     monkeypatch.setattr(attention, "INTERPRETED_SPLITS", splits)

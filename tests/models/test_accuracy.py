@@ -7,7 +7,7 @@ import pytest
 from firstlight import LLM
 from support import checkpoints
 from support.accuracy import TEXTS, Judge, random_prompts
-from support.kernels import ALL, NATIVE, tiers
+from support.kernels import NATIVE, every_kernel
 
 LAYOUTS = ["block", "channel", "tensor"]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
@@ -24,9 +24,6 @@ FAMILIES = {
     "qwen2, partly windowed": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
     "qwen3, yarn": ("qwen3", {"rope_parameters": YARN}),
 }
-
-
-every_kernel = pytest.mark.parametrize("kernel", tiers(ALL))
 
 
 @every_kernel
@@ -59,8 +56,9 @@ def test_smollm2(smol, kernel):
     print(Judge(smol).check(LLM(smol, kernels=kernel), TEXTS))
 
 
-@pytest.mark.parametrize("kernel", tiers(NATIVE))
-@pytest.mark.parametrize("layout", ["block", *(pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS[1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", NATIVE)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_fp8_smollm2(smol, tmp_path, layout, kernel):
     folder, exact = checkpoints.write_fp8(smol, tmp_path, layout)
     print(Judge(exact).check(LLM(folder, kernels=kernel), TEXTS))

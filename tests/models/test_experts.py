@@ -5,14 +5,14 @@ import pytest
 from firstlight import LLM
 from support import checkpoints
 from support.accuracy import Judge, random_prompts
-from support.kernels import ALL, tiers
+from support.kernels import every_kernel
 from support.quantizers import write_awq
 
 PROMPTS = random_prompts([5, 70, 300, 120])
 
 
 @pytest.mark.parametrize("config", [{"norm_topk_prob": True}, {"norm_topk_prob": False, "mlp_only_layers": [1]}])
-@pytest.mark.parametrize("kernel", tiers(ALL))
+@every_kernel
 def test_bf16(tmp_path, config, kernel):
     folder = checkpoints.write_sparse(tmp_path, **config)
     # A near tie in a router falls either way in BF16, and one such token would decide the mean of a short run.

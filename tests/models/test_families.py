@@ -16,7 +16,7 @@ from support import checkpoints
 from support.accuracy import TEXTS, Judge, random_prompts
 from support.accuracy import check_family as check
 from support.families import FAMILIES, FULL, SLIDING, write_family
-from support.kernels import ALL, NATIVE, tiers
+from support.kernels import NATIVE, every_kernel, quick_only
 from support.pictures import PictureJudge, asking, data_url, encoded, noise
 from support.quantizers import write_awq, write_gptq
 from support.same_bits import fingerprint
@@ -29,18 +29,19 @@ def answer(folder, **settings):
     return fingerprint(LLM(folder, **settings).generate(PROMPTS[1], params, use_tqdm=False)[0])
 
 
-@pytest.mark.parametrize("kernel", tiers(ALL))
+@every_kernel
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_accuracy_bound(family, name, kernel):
     check(family(name), kernels=kernel)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", quick_only(FAMILIES, "qwen3.5 moe", "gemma4 moe", "gpt-oss"))
 def test_float32_leaves_no_room_for_a_wrong_detail(family, name):
     assert check(family(name), dtype="float32") < 0.01
 
 
-@pytest.mark.parametrize("kernel", [ALL[0], *(pytest.param(name, marks=pytest.mark.slow) for name in ALL[1:])])
+@pytest.mark.slow
+@every_kernel
 def test_the_trained_granite(granite, kernel):
     print(Judge(granite).check(LLM(granite, kernels=kernel), TEXTS, new_tokens=20))
 

@@ -10,6 +10,7 @@ from support import checkpoints
 from support.accuracy import INT8_BOUND, check_family
 from support.families import write_family
 from support.gguf_files import write_gguf
+from support.kernels import quick_only
 from support.pictures import PictureJudge, asking, data_url, encoded, noise, write_seeing
 
 random = partial(checkpoints.write_random, intermediate_size=320, head_dim=32)
@@ -47,9 +48,7 @@ def test_the_accuracy_bound(converted, name):
     check_family(*converted(name), activation_dtype="bfloat16")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("llama", "qwen35moe"))) for name in SOURCES]
-)
+@pytest.mark.parametrize("name", quick_only(SOURCES, "llama"))
 def test_float32_leaves_no_room_for_a_wrong_detail(converted, name):
     assert check_family(*converted(name), dtype="float32") < 0.01
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from firstlight import LLM, RequestError, SamplingParams
-from support.kernels import ALL, tiers
+from support.kernels import every_kernel
 from support.pictures import PictureJudge, asking, data_url, encoded, noise, prompt_with, write_seeing
 from support.same_bits import fingerprint
 
@@ -14,7 +14,7 @@ PICTURES = [[noise(131, 97)], [noise(50, 333, 1), noise(700, 410, 2)], [noise(9,
 PARAMS = SamplingParams(temperature=0, max_tokens=8, logprobs=2, ignore_eos=True)
 
 
-@pytest.mark.parametrize("kernel", tiers(ALL))
+@every_kernel
 def test_accuracy_with_chunk_edges_inside_pictures(seeing, kernel):
     print(PictureJudge(seeing).check_pictures(LLM(seeing, kernels=kernel, max_num_batched_tokens=37), PICTURES))
 

@@ -29,6 +29,7 @@ def test_eight_ranks_with_one_error_print_it_once(tiny, tmp_path):
     assert (result.returncode, result.stderr.count("ZeroDivisionError"), "Traceback" in result.stderr) == (1, 1, False)
 
 
+@pytest.mark.slow
 def test_links_that_hang_are_found_before_weights_load(tiny, tmp_path):
     source = "from firstlight.workers.rank import Rank; Rank.connect = lambda *_: time.sleep(600); Rank.load = None"
     flags = ["-pp", 2, "--distributed-timeout-seconds", 8]
@@ -36,7 +37,10 @@ def test_links_that_hang_are_found_before_weights_load(tiny, tmp_path):
     assert "error[nccl-communication]: Ranks 0, 1 hung" in result.stderr
 
 
-@pytest.mark.parametrize(("blow", "message"), [(signal.SIGKILL, "was killed by SIGKILL"), (signal.SIGSTOP, "hung")])
+@pytest.mark.parametrize(
+    ("blow", "message"),
+    [(signal.SIGKILL, "was killed by SIGKILL"), pytest.param(signal.SIGSTOP, "hung", marks=pytest.mark.slow)],
+)
 def test_a_rank_that_dies_or_hangs_fails_open_requests_and_the_server(tiny, blow, message):
     with (
         serving(tiny, "-tp", 2, "--distributed-timeout-seconds", 8) as server,

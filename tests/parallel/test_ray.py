@@ -73,6 +73,7 @@ def test_two_nodes_serve_a_sharded_model_and_losing_one_is_explained(tiny, envir
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_without_a_cluster_one_starts_on_loopback_and_ends_with_the_server(tiny, environment):
     with serving(tiny, *ON_RAY, env=environment) as server:
         assert server.post("/v1/completions", {"prompt": "a"}).status_code == 200

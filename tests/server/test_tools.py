@@ -24,6 +24,7 @@ def test_parallel_calls_after_reasoning_and_text(actor):
     assert answer(actor, tools=[WEATHER, CLOCK], tool_choice="none")["calls"] == []
 
 
+@pytest.mark.slow
 def test_a_call_cut_in_two_anywhere(actor):
     for cut in range(len(actor.encode(hermes()))):
         actor.say(hermes(), {cut})

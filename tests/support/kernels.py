@@ -24,6 +24,15 @@ def tiers(kernels):
     return [pytest.param(name, marks=[pytest.mark.slow] * (name in _HERE and name != NATIVE[0])) for name in kernels]
 
 
+def quick_only(values, *quick):
+    """As parameters, with all but `quick` in the slow tier."""
+    return [pytest.param(value, marks=[pytest.mark.slow] * (value not in quick)) for value in values]
+
+
+# For whole models, on which PyTorch is slow without BF16 instructions.
+every_kernel = pytest.mark.parametrize("kernel", quick_only(ALL, NATIVE[0]))
+
+
 def example(kind, steps, random=None, **shape):
     """`steps` holds each step's rows, or each sequence's rows in each step."""
     random = random or np.random.default_rng(0)
