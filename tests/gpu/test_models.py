@@ -11,9 +11,10 @@ import pytest
 from firstlight import LLM, SamplingParams
 from support import checkpoints
 from support.accuracy import Judge, check_served, random_prompts
+from support.kernels import quick_only
 from support.servers import run, serving
 
-OTHER_GPUS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_110", "sm_121"]
+GPUS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_110", "sm_120", "sm_121"]
 
 
 @pytest.mark.slow
@@ -56,9 +57,7 @@ def test_replayed_steps_equal_eager_ones(tmp_path, family, name, kernels):
         assert found.outputs[0].cumulative_logprob == pytest.approx(expected.outputs[0].cumulative_logprob, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "architecture", ["sm_120", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_GPUS)]
-)
+@pytest.mark.parametrize("architecture", quick_only(GPUS, "sm_120"))
 def test_every_kernel_compiles_within_shared_memory(architecture):
     result = run("selftest", "--compile-for", architecture)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -20,7 +20,7 @@ from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model, Source
 from support import checkpoints
 from support.accuracy import INT8_BOUND, Judge, check_family, random_prompts
-from support.kernels import ALL
+from support.kernels import every_kernel
 from support.quantizers import (
     write_awq,
     write_compressed,
@@ -84,7 +84,7 @@ def projections(folder, **options):
     return [matrix for op in program.ops if isinstance(op, Linear) for matrix in op.projection.matrices][:-1]
 
 
-@pytest.mark.parametrize("kernel", [ALL[0], *(pytest.param(name, marks=pytest.mark.slow) for name in ALL[1:])])
+@every_kernel
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_stays_quantized_and_gives_its_exact_weights(plain, tmp_path, name, kernel):
     encoding, write = FORMATS[name]
