@@ -46,7 +46,7 @@ def test_odd_shapes_are_clean_under_sanitizers_and_so_is_amx_on_stand_ins(tmp_pa
     variables = {"FIRSTLIGHT_LIBRARY": str(library), "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     tests = [Path(__file__).with_name(name) for name in ("test_ops.py", "test_products.py", "test_sampling.py")]
     chosen = "(cpu. or borrows) and not follow"
-    command = [sys.executable, "-m", "pytest", "-p", "support.guarded_memory", "-sv", "-k", chosen, *tests]
+    command = [sys.executable, "-m", "pytest", "-p", "support.guarded_memory", "-svv", "-k", chosen, *tests]
     result = subprocess.run(command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:] + result.stdout[-3000:]
     assert platform.machine() != "x86_64" or "test_linear[cpu.amx] PASSED" in result.stdout
