@@ -1,5 +1,6 @@
 """The parent's side of the fork server and its workers."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ from firstlight.children import end_group, python_command
 from firstlight.errors import RequestError
 
 POLL_SECONDS = 0.1
+BROKEN_LINK = (EOFError, OSError, IndexError)  # the last when no descriptor arrives
 QUIET_LIBRARIES = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "RUST_BACKTRACE": "0"}
 
 
@@ -36,14 +38,15 @@ class ForkServer:
 
     def fork(self, memory: int) -> tuple[int, Connection]:
         with self._lock:
+            if self._process:
+                # Only asking tells: a process that was just killed still looks alive.
+                with contextlib.suppress(*BROKEN_LINK):
+                    return self._ask_for_worker(memory)
+                end_group(self._process)
             try:
-                if self._process is None or self._process.poll() is not None:
-                    self._start()
-                self._control.send(("fork", memory))
-                self._workers.add(pid := self._control.recv())
-                with socket.socket(fileno=os.dup(self._control.fileno())) as link:
-                    return pid, Connection(socket.recv_fds(link, 1, 1)[1][0])
-            except (EOFError, OSError, IndexError) as error:
+                self._start()
+                return self._ask_for_worker(memory)
+            except BROKEN_LINK as error:
                 message = f"{self._title} cannot be used now: no process could be started. Try again shortly."
                 raise RequestError(message, status=429) from error
 
@@ -63,6 +66,12 @@ class ForkServer:
         self._closed = True
         if self._process:
             end_group(self._process)
+
+    def _ask_for_worker(self, memory: int) -> tuple[int, Connection]:
+        self._control.send(("fork", memory))
+        self._workers.add(pid := self._control.recv())
+        with socket.socket(fileno=os.dup(self._control.fileno())) as link:
+            return pid, Connection(socket.recv_fds(link, 1, 1)[1][0])
 
     def _start(self) -> None:
         if self._closed:
