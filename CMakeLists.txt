@@ -19,7 +19,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 find_package(Threads REQUIRED)
 
-add_library(firstlight_kernels MODULE csrc/pool.cpp csrc/tape.cpp csrc/pack.cpp csrc/pack_blocks.cpp
+add_library(firstlight_kernels MODULE csrc/pool.cpp csrc/prologue.cpp csrc/tape.cpp csrc/pack.cpp csrc/pack_blocks.cpp
   csrc/exchange.cpp csrc/plain/kernels.cpp)
 set_target_properties(firstlight_kernels PROPERTIES
   CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden SUFFIX ".so")

@@ -5,6 +5,7 @@
 
 #include "abi.h"
 #include "pool.h"
+#include "prologue.h"
 
 struct KernelSet {
   void (*run[FL_OP_KINDS])(Pool& pool, const void* arguments, const FlBatch& batch);

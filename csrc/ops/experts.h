@@ -70,7 +70,7 @@ class Mixture {
 
   template <class Product>
   void multiply_as(const FlProjection* projections, const FlBuffer& in, const FlBuffer& out) {
-    const StagedInputs inputs(pool_, in, *projections, rows_ * chosen_, staging_);
+    const StagedInputs inputs(in, *projections, rows_ * chosen_, staging_);
     const int threads = static_cast<int>(divide_up(pool_.threads(), chosen_));
     const auto with_expert = [&](int64_t expert, const auto& use) {
       FlLinear own{in, projections[expert], out, op_.activation, {}};  // a float32 `out` takes no activation
@@ -88,7 +88,7 @@ class Mixture {
           scratch_bytes = larger(scratch_bytes, product.scratch_bytes());
         });
     }
-    run_tasks<Product>(pool_, first_tasks_[experts_], scratch_bytes, [&](int64_t task, auto& scratch) {
+    stage_and_run_tasks<Product>(pool_, inputs, first_tasks_[experts_], scratch_bytes, [&](int64_t task, auto& scratch) {
       int64_t expert = 0;
       for (int64_t left = experts_; left > 1; left -= left / 2) expert += first_tasks_[expert + left / 2] <= task ? left / 2 : 0;
       with_expert(expert, [&](const Product& product) { product.run(task - first_tasks_[expert], scratch); });

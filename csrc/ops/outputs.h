@@ -96,3 +96,17 @@ void run_tasks(Pool& pool, int64_t tasks, size_t scratch_bytes, const Body& body
   for (int thread = 0; Product::KEEPS_INPUTS && thread < pool.threads(); ++thread) scratch(thread)->forget_inputs();
   parallel_for(pool, tasks, [&](int64_t task, int thread) { body(task, *scratch(thread)); });
 }
+
+// The same, once the inputs are staged.
+template <class Product, class Body>
+void stage_and_run_tasks(Pool& pool, const StagedInputs& inputs, int64_t tasks, size_t scratch_bytes, const Body& body) {
+  const int64_t chunks = inputs.chunks();
+  if (chunks && inputs.rows() > ROWS_PER_TASK)
+    for_each_row(pool, inputs.rows(), [&](int64_t row) {
+      for (int64_t chunk = 0; chunk < chunks; ++chunk) inputs.fill(row, chunk);
+    });
+  // Fewer rows would be one task, with every other thread waiting. The product's own threads share their chunks instead.
+  const auto fill = [&](int64_t piece) { inputs.fill(piece / chunks, piece % chunks); };
+  Prologue staging = prologue_of(inputs.rows() > ROWS_PER_TASK ? 0 : inputs.rows() * chunks, fill);
+  run_tasks<Product>(pool, tasks, scratch_bytes, [&](int64_t task, auto& scratch) { staging.join(), body(task, scratch); });
+}

@@ -40,10 +40,10 @@ INLINE void with_product(const FlProjection& projection, const Body& body) {
 void whole_product(Pool& pool, const FlLinear& op, const FlBatch& batch) {
   const int64_t rows = rows_of(op.x, batch);
   if (rows == 0) return;
-  const StagedInputs inputs(pool, op.x, op.projection, rows, pool.reserve_shared(StagedInputs::bytes(op.projection, rows)));
+  const StagedInputs inputs(op.x, op.projection, rows, pool.reserve_shared(StagedInputs::bytes(op.projection, rows)));
   with_product(op.projection, [&](auto named) {
     using Product = typename decltype(named)::Product;
     const Product product(op, rows, pool.threads(), inputs);
-    run_tasks<Product>(pool, product.tasks(), product.scratch_bytes(), [&](int64_t task, auto& scratch) { product.run(task, scratch); });
+    stage_and_run_tasks<Product>(pool, inputs, product.tasks(), product.scratch_bytes(), [&](int64_t task, auto& scratch) { product.run(task, scratch); });
   });
 }

@@ -3,10 +3,10 @@
 
 // One core reads this much in a few microseconds, about what it takes to hand a job to many threads and hear back.
 constexpr int64_t HAND_OFF_BYTES = 64 << 10;
+constexpr int ROWS_PER_TASK = 8;
 
 template <class Body>
 INLINE void for_each_row(Pool& pool, int64_t rows, const Body& body) {
-  constexpr int ROWS_PER_TASK = 8;
   parallel_for(pool, divide_up(rows, ROWS_PER_TASK), [&](int64_t task, int) {
     for (int64_t row = task * ROWS_PER_TASK; row < smaller(rows, (task + 1) * ROWS_PER_TASK); ++row) body(row);
   });

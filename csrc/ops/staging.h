@@ -57,23 +57,27 @@ class StagedInputs {
     return is_staged ? divide_up(projection.matrix.depth, CHUNK) * rows * row_bytes(projection.planes) + OVERREAD : 0;
   }
 
-  StagedInputs(Pool& pool, const FlBuffer& x, const FlProjection& projection, int64_t rows, uint8_t* memory)
-      : memory_(memory), rows_(rows), planes_(projection.planes) {
+  StagedInputs(const FlBuffer& x, const FlProjection& projection, int64_t rows, uint8_t* memory)
+      : x_(x), memory_(memory), rows_(rows), planes_(projection.planes) {
     if (bytes(projection, rows) == 0) return;
     const FlBlocks* blocks = projection.matrix.blocks;
-    const Round round = !blocks ? (takes_tiles(projection) ? copy_chunk : shorten_chunk) : round_for(*blocks, planes_);
-    const int32_t bias = blocks ? bias_of(*blocks) : 0;
-    for_each_row(pool, rows, [&](int64_t row) {
-      for (int64_t at = 0; at < projection.matrix.depth; at += CHUNK) {
-        const Bf16* values = row_of<Bf16>(x, row) + at;
-        Bf16 padded[CHUNK];
-        if (x.width - at < CHUNK) {
-          __builtin_memset(padded, 0, sizeof padded);
-          values = static_cast<Bf16*>(__builtin_memcpy(padded, values, (x.width - at) * sizeof(Bf16)));
-        }
-        round(values, bias, blocks && blocks->adds_mins ? 1 : -1, codes(row, at), facts(row, at));
-      }
-    });
+    chunks_ = divide_up(projection.matrix.depth, CHUNK);
+    round_ = !blocks ? (takes_tiles(projection) ? copy_chunk : shorten_chunk) : round_for(*blocks, planes_);
+    if (blocks) bias_ = bias_of(*blocks), sign_ = blocks->adds_mins ? 1 : -1;
+  }
+
+  int64_t rows() const { return rows_; }
+  int64_t chunks() const { return chunks_; }  // of a row, and none if the product reads the inputs as they are
+
+  void fill(int64_t row, int64_t chunk) const {
+    const int64_t at = chunk * CHUNK;
+    const Bf16* values = row_of<Bf16>(x_, row) + at;
+    Bf16 padded[CHUNK];
+    if (x_.width - at < CHUNK) {
+      __builtin_memset(padded, 0, sizeof padded);
+      values = static_cast<Bf16*>(__builtin_memcpy(padded, values, (x_.width - at) * sizeof(Bf16)));
+    }
+    round_(values, bias_, sign_, codes(row, at), facts(row, at));
   }
 
   StagedInputs from_row(int64_t first) const {
@@ -161,6 +165,10 @@ class StagedInputs {
     }
   }
 
+  const FlBuffer& x_;
   uint8_t* memory_;
-  int64_t rows_, planes_, first_ = 0;
+  int64_t rows_, planes_, chunks_ = 0, first_ = 0;
+  Round round_ = nullptr;
+  int32_t bias_ = 0;
+  float sign_ = -1;
 };
