@@ -12,7 +12,7 @@ from firstlight.errors import StartError
 from support import checkpoints
 from support.chats import ARGUMENTS, CHAT, CLOCK, HELLO, WEATHER, WEATHER_SCHEMA, answer
 from support.reply_formats import FAMILIES
-from support.scripted import scripted
+from support.scripted import scripted, scripted_engine
 
 CALL = ("weather", ARGUMENTS)
 NAMED = {"type": "function", "function": {"name": "weather"}}
@@ -198,7 +198,7 @@ def test_a_parser_that_cannot_read_harmony_is_refused(folders):
 
 
 def test_the_terminal_chat_keeps_reasoning_apart(folders, monkeypatch, capsys):
-    with scripted(folders["harmony"]) as server:
+    with scripted_engine(folders["harmony"]) as server:
         server.say(FAMILIES["harmony"].answering("Hello"), end="")
         monkeypatch.setattr(chat, "start", lambda _: server.started)
         monkeypatch.setattr("sys.stdin", io.StringIO("hi\n"))

@@ -48,11 +48,10 @@ def _refuse(constant):
 
 
 @contextmanager
-def scripted(folder, **settings):
-    """The script is a large bias on each next token, so masks and bans still overrule it."""
+def scripted_engine(folder, **settings):
+    """No server runs, so the caller may step it. The script is a large bias, which masks and bans still overrule."""
     started = start(resolve({"model": folder, "served_model_name": "m", "disable_log_stats": True, **settings}))
     server, draw, take = ScriptedServer("", started=started), Generation._draw, Generation.take_delta
-    switch = sys.getswitchinterval()
 
     def is_ours(generation):
         return generation._tokenizer is started.intake.tokenizer
@@ -67,10 +66,17 @@ def scripted(folder, **settings):
         due = server.cuts is None or generation.finish_reason or generation.generated in server.cuts
         return take(generation) if due or not is_ours(generation) else None
 
+    with mock.patch.multiple(Generation, _draw=biased, take_delta=grouped):
+        yield server
+
+
+@contextmanager
+def scripted(folder, **settings):
+    switch = sys.getswitchinterval()
     with (
-        mock.patch.multiple(Generation, _draw=biased, take_delta=grouped),
+        scripted_engine(folder, **settings) as server,
         listen("127.0.0.1", 0) as listener,
-        serving_in_background(started, listener),
+        serving_in_background(server.started, listener),
     ):
         server.url = url_of(listener)
         yield server
