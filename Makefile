@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 # On x86-64, the Arm kernels and older CPUs are tested under emulation.
 EMULATION := $(if $(filter x86_64,$(shell uname -m)),qemu-aarch64 qemu-x86_64 aarch64-linux-gnu-g++)
 
-.PHONY: serve test test-all emulation lint
+.PHONY: serve test test-all programs lint
 
 serve: $(VENV)/installed
 	$(BIN)/firstlight serve $(MODEL) $(FLAGS)
@@ -15,14 +15,14 @@ serve: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow" $(FLAGS)
 
-test-all: emulation $(VENV)/installed-dev
+test-all: programs $(VENV)/installed-slow
 	$(PYTEST) $(FLAGS)
 
 # Without these programs their tests would be skipped, and test-all would pass without having run them.
-emulation:
-	@for program in $(EMULATION); do \
+programs:
+	@for program in $(EMULATION) chromium; do \
 	  command -v $$program >/dev/null || \
-	    { echo "$$program is missing: apt-get install qemu-user g++-aarch64-linux-gnu" >&2; exit 1; }; \
+	    { echo "$$program is missing: apt-get install qemu-user g++-aarch64-linux-gnu chromium" >&2; exit 1; }; \
 	done
 
 lint: $(VENV)/installed-dev
@@ -42,3 +42,7 @@ $(VENV)/installed: $(BUILT_FROM) | $(BIN)/pip
 $(VENV)/installed-dev: $(BUILT_FROM) | $(BIN)/pip
 	CMAKE_ARGS=-DFIRSTLIGHT_STRICT=ON $(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ $(VENV)/installed
+
+$(VENV)/installed-slow: $(BUILT_FROM) | $(BIN)/pip
+	CMAKE_ARGS=-DFIRSTLIGHT_STRICT=ON $(BIN)/pip install --quiet --editable '.[slow]'
+	touch $@ $(VENV)/installed-dev $(VENV)/installed

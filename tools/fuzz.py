@@ -31,9 +31,9 @@ from firstlight.frontend.parsers.formats import FORCED_LIST, HARMONY, TOOL_FORMA
 from firstlight.frontend.parsers.reasoning import THINK, Reasoning
 from firstlight.frontend.parsers.reply import ParserConfig, ReplyParser
 from firstlight.frontend.parsers.tools import Tool
-from firstlight.server.app import POSTS
 from firstlight.server.openai.protocol import ChatBody
 from firstlight.server.parsing import decode
+from firstlight.server.posts import POSTS
 from firstlight.server.service import Service
 from firstlight.startup.start import start
 
@@ -148,7 +148,7 @@ def _follow(grammar: Grammar) -> None:
 
 def request_target(model: str) -> Target:
     started = start(resolve({"model": model, "max_model_len": 512, "log_level": "error"}))
-    service, handlers = Service(started.plan.settings, started.intake, None), list(POSTS.values())
+    service, handlers = Service(started.plan.settings, started.intake, None), [post.handler for post in POSTS.values()]
 
     def run(data: bytes) -> None:
         form, route = divmod(sum(data[:1]), len(handlers))

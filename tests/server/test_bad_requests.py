@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from firstlight.config import limits
-from firstlight.server.app import POSTS
 from firstlight.server.openai.protocol import ChatBody, CompletionBody
+from firstlight.server.posts import POSTS
 from support.chats import CHAT, COMPLETE, HELLO, WEATHER
 
 NEIGHBOUR = {"prompt": "good", "max_tokens": 60, "temperature": 0, "ignore_eos": True, "logprobs": 0}

@@ -16,7 +16,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from firstlight.server.address import is_exposed
-from firstlight.server.app import POSTS
+from firstlight.server.posts import POSTS
 from support.chats import CHAT, COMPLETE, HELLO
 from support.injection import faulty_environment
 from support.scripted import scripted

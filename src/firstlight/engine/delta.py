@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from firstlight.engine.stats import Timeline
 from firstlight.frontend.request import Request
+from firstlight.ir.floats import Array
 
 
 class Scored(NamedTuple):
@@ -33,6 +34,7 @@ class Delta:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Scored] = field(default_factory=list)
     prompt_logprobs: list[Scored] = field(default_factory=list)  # from the second token on
+    pooled: Array | None = None  # float32, for a request that pools
     cached_tokens: int = 0
     finish_reason: str | None = None  # stop, length or error
     stop_reason: int | str | None = None  # the stop string or token

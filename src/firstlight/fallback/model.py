@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from firstlight.backends.backend import Target
 from firstlight.checkpoint.config import Config
+from firstlight.config.pooling import Pooling
 from firstlight.errors import Cause, StartError
 from firstlight.fallback.recipe import Recipe, Sizes, piece_tokens
 from firstlight.ir import ops
@@ -61,6 +62,7 @@ class FallbackModel:
         self.float_types, self.int8_inputs, self.notices = set[str](), False, list[str]()
         self.splits: list[Split] = []
         self.tower: Tower | None = None
+        self.pooling: Pooling | None = None
         self.prediction: PredictionLayer | str = "transformers runs no MTP layer."
 
     def programs_of(self, shard: Shard, target: Target) -> list[Program]:

@@ -28,7 +28,7 @@ class Intake:
     def __init__(self, settings: Settings, model: ServedModel, context: int, text: TextKit) -> None:
         self.tokenizer, self.template, self.defaults = text.tokenizer, text.template, text.defaults
         self.context, self.reply_format = context, text.reply_format
-        self.vocabulary = model.network.vocabulary
+        self.vocabulary, self.pooling = model.network.vocabulary, model.pooling
         self.grammars = GrammarCompiler(text.tokenizer, self.vocabulary, text.end_tokens)
         self._model, self._settings, self._end_tokens = model, settings, text.end_tokens
         self._pictures = PictureIntake(model, settings, context)

@@ -19,6 +19,8 @@ class Prompt:
     text: str | None = None
     cache_salt: str | None = None
     pictures: tuple[Picture, ...] = ()
+    second_text: int = 0  # in a pair of texts: the first token whose type is 1
+    unpooled: int = 0  # leading tokens, of an instruction, that a model may leave out of its mean
 
     @cached_property
     def extra_keys(self) -> dict[int, bytes]:
@@ -37,6 +39,7 @@ class Request:
     params: SamplingParams
     max_tokens: int  # within the context
     stream: bool = False  # report every step, not only the end
+    pools: bool = False  # it wants the prompt's vector, and no tokens
     priority: int = 0
     allowed: Array | None = None  # a token mask
     end_tokens: list[int] = field(default_factory=list)  # the model's own, unless they are ignored

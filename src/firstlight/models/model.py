@@ -6,6 +6,7 @@ from firstlight.backends.backend import Target
 from firstlight.backends.chains import has_fused_kernel
 from firstlight.checkpoint.contents import Checkpoint
 from firstlight.checkpoint.files import Json
+from firstlight.config.pooling import Pooling
 from firstlight.errors import StartError
 from firstlight.ir.ops import Inject
 from firstlight.ir.passes.fusion import fuse
@@ -43,6 +44,7 @@ class Model:
         self._weights = weights = source.weights(source.quantization)
         self._rounds_to_fp8 = bool(source.quantization or source.is_draft) and weights.title is None
         self._is_draft = source.is_draft
+        self.pooling: Pooling | None = None
         self.prediction = self._build_prediction(source) if source.predicts else "its MTP layer was not asked for."
         self.tower = self._build_tower(source)
         self._builders: dict[tuple[int, int], Builder] = {}

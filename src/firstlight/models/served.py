@@ -6,6 +6,7 @@ from typing import Protocol
 
 from firstlight.backends.backend import Target
 from firstlight.checkpoint.config import Config
+from firstlight.config.pooling import Pooling
 from firstlight.ir.program import Program
 from firstlight.models.layers.sharding import Shard, Split, stand_ins
 from firstlight.models.layers.vision_spec import Vision
@@ -45,6 +46,7 @@ class ServedModel(Protocol):
     float_types: set[str]  # of the matrices that are not quantized
     int8_inputs: bool
     notices: list[str]
+    pooling: Pooling | None  # None for a model that generates
     tower: Tower | None
     prediction: PredictionLayer | str  # the MTP layer, or why there is none
 

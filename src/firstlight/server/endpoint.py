@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 from starlette.datastructures import Headers
@@ -47,6 +47,14 @@ class Exchange(Protocol):
 
 # Runs off the event loop, may be slow, and may raise RequestError. A route that generates nothing returns its reply.
 Handler = Callable[[Service, Json, str], Exchange | Json]
+
+
+class Post(NamedTuple):
+    """A route that takes a JSON body."""
+
+    handler: Handler
+    body: type[msgspec.Struct]  # what /openapi.json describes
+    summary: str
 
 
 async def _disconnect(receive: Receive) -> None:
