@@ -17,6 +17,7 @@ from firstlight.server.replies import error_response, json_response
 from firstlight.server.request_ids import RequestIds
 from firstlight.server.responses import routes as responses
 from firstlight.server.service import Service
+from firstlight.startup.plan import StartPlan
 from firstlight.version import __version__
 
 
@@ -27,7 +28,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(error, request.scope)
 
 
-def build_app(service: Service) -> ASGIApp:
+def build_app(service: Service, plan: StartPlan | None = None) -> ASGIApp:
     settings = service.settings
 
     async def health(_: Request) -> Response:
