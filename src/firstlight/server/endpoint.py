@@ -14,11 +14,11 @@ from starlette.types import Receive, Scope, Send
 
 from firstlight.config import limits
 from firstlight.console import log
+from firstlight.engine.async_engine import OutputStream
 from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
 from firstlight.frontend.request import Request
 from firstlight.frontend.turns import checkpoint
-from firstlight.server.async_engine import OutputStream
 from firstlight.server.parsing import decode
 from firstlight.server.replies import Json, error_response
 from firstlight.server.service import Service

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 import uvicorn
 
 from firstlight.console import log
+from firstlight.engine.async_engine import AsyncEngine
 from firstlight.errors import EngineError, RequestError
 from firstlight.server.address import BACKLOG, url_of
 from firstlight.server.app import build_app
-from firstlight.server.async_engine import AsyncEngine
 from firstlight.server.connection import Connection
 from firstlight.server.preflight import tls_context
 from firstlight.server.service import Service

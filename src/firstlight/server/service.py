@@ -8,9 +8,9 @@ from starlette.types import Scope
 
 from firstlight.config import limits
 from firstlight.config.settings import Settings
+from firstlight.engine.async_engine import AsyncEngine, OutputStream
 from firstlight.errors import RequestError
 from firstlight.frontend.intake import Intake
-from firstlight.server.async_engine import AsyncEngine, OutputStream
 from firstlight.server.ledger import Ledger
 from firstlight.server.offload import Offload
 

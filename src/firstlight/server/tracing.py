@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 if TYPE_CHECKING:
-    from firstlight.server.async_engine import OutputStream
+    from firstlight.engine.async_engine import OutputStream
 
 EXPORT_SECONDS = 2
 

@@ -19,7 +19,8 @@ from firstlight.frontend.parsers.tool_format import IdStyle
 from firstlight.frontend.parsers.tools import Tools, read_tools
 from firstlight.frontend.request import Prompt
 from firstlight.frontend.template_needs import needs_of
-from firstlight.server.openai.protocol import ChatBody, NamedChoice
+from firstlight.server.openai.constraints import NamedChoice
+from firstlight.server.openai.protocol import ChatBody
 from firstlight.server.service import Service
 
 

@@ -1,13 +1,13 @@
 """The bodies of OpenAI's requests, with vLLM's additions. A null field counts as unset."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from firstlight.config import limits
 from firstlight.config.sampling import SamplingParams
-from firstlight.config.structure import StructuredOutputsParams
 from firstlight.errors import RequestError
+from firstlight.server.openai.constraints import ConstraintFields, ToolChoice
 
 MAX_TEMPERATURE = 2
 
@@ -17,34 +17,7 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Structure(msgspec.Struct, forbid_unknown_fields=True):
-    json: dict[str, Any] | str | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
-    json_object: bool | None = None
-    disable_any_whitespace: bool | None = None
-    whitespace_pattern: str | None = None
-
-
-class JsonSchema(msgspec.Struct):
-    schema: dict[str, Any]
-
-
-class ResponseFormat(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-
-class FunctionName(msgspec.Struct):
-    name: str
-
-
-class NamedChoice(msgspec.Struct):
-    function: FunctionName
-
-
-class SamplingFields(msgspec.Struct, kw_only=True):
+class SamplingFields(ConstraintFields, kw_only=True):
     """The fields that SamplingParams has under the same name and meaning."""
 
     n: int | None = None
@@ -81,13 +54,6 @@ class GenerationBody(SamplingFields, kw_only=True):
     return_tokens_as_token_ids: bool | None = None
     cache_salt: str | None = None
     priority: int | None = None
-    response_format: ResponseFormat | None = None
-    structured_outputs: Structure | None = None
-    guided_json: dict[str, Any] | str | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
     user: str | None = None
 
     def sampling(self, defaults: dict[str, Any], **settled: Any) -> SamplingParams:
@@ -97,7 +63,7 @@ class GenerationBody(SamplingFields, kw_only=True):
             raise RequestError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
         if (self.temperature or 0) > MAX_TEMPERATURE:
             raise RequestError(f"temperature must be from 0 to {MAX_TEMPERATURE}.", "temperature")
-        given = {name: value for name in SamplingFields.__struct_fields__ if (value := getattr(self, name)) is not None}
+        given = {name: value for name in SamplingFields.__annotations__ if (value := getattr(self, name)) is not None}
         params = SamplingParams(**defaults | given | settled)
         limits.check_limit(max(params.n, self.best_of or 0), limits.CHOICES, "choices", "n")
         for name, most in (("stop", limits.STOP_STRINGS), ("bad_words", limits.BAD_WORDS)):
@@ -105,24 +71,6 @@ class GenerationBody(SamplingFields, kw_only=True):
             limits.check_limit(len(phrases), most, f"entries in {name}", name)
             limits.check_limit(max(map(len, phrases), default=0), limits.PHRASE_LENGTH, "characters in one entry", name)
         return params
-
-    def structure(self) -> StructuredOutputsParams | None:
-        """The one constraint that the request names, under any of its three spellings."""
-        guided = {
-            key: getattr(self, f"guided_{key}") for key in ("json", "regex", "choice", "grammar", "whitespace_pattern")
-        }
-        sources = [guided, msgspec.structs.asdict(self.structured_outputs or Structure())]
-        match self.response_format:
-            case ResponseFormat(type="json_object"):
-                sources.append({"json_object": True})
-            case ResponseFormat(type="json_schema", json_schema=None):
-                raise RequestError("response_format needs json_schema, with a schema inside.", "response_format")
-            case ResponseFormat(type="json_schema", json_schema=JsonSchema(schema=schema)):
-                sources.append({"json": schema})
-        given = [(key, value) for source in sources for key, value in source.items() if value not in (None, False)]
-        if len(dict(given)) < len(given):
-            raise RequestError("The request names two constraints on its output. Keep one.", "structured_outputs")
-        return StructuredOutputsParams(**dict(given)) if given else None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -136,7 +84,7 @@ class ChatBody(GenerationBody, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice | None = None
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     include_reasoning: bool | None = None
