@@ -28,7 +28,8 @@ class Router:
         return replica
 
     def _choose(self, request: Request) -> int:
-        tokens, prefixes = request.prompt.tokens, [hash(request.prompt.cache_salt)]
+        prompt = request.prompt
+        tokens, prefixes = prompt.tokens, [hash((prompt.cache_salt, prompt.adapter and prompt.adapter.key))]
         for end in range(PIECE_TOKENS, len(tokens) + 1, PIECE_TOKENS):
             prefixes.append(hash((prefixes[-1], *tokens[end - PIECE_TOKENS : end])))
         idlest = self._loads.index(min(self._loads))

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from firstlight.config.sampling import SamplingParams
 from firstlight.frontend.grammars.constraint import Grammars
+from firstlight.ir.adapters import Adapter
 from firstlight.ir.batch import NO_INDICES, Picture
 from firstlight.ir.floats import Array
 from firstlight.ir.state import BLOCK_TOKENS
@@ -21,11 +22,14 @@ class Prompt:
     pictures: tuple[Picture, ...] = ()
     second_text: int = 0  # in a pair of texts: the first token whose type is 1
     unpooled: int = 0  # leading tokens, of an instruction, that a model may leave out of its mean
+    adapter: Adapter | None = None
 
     @cached_property
     def extra_keys(self) -> dict[int, bytes]:
         """By block: what its cache depends on besides its tokens. Later blocks inherit it through their parents."""
         extra_keys = {0: b"salt:" + hashlib.sha256(self.cache_salt.encode()).digest()} if self.cache_salt else {}
+        if self.adapter:
+            extra_keys[0] = extra_keys.get(0, b"") + b"adapter:" + self.adapter.key
         for picture in self.pictures:
             block, offset = divmod(picture.start, BLOCK_TOKENS)
             extra_keys[block] = extra_keys.get(block, b"") + b"picture:" + bytes([offset]) + picture.key

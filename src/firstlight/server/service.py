@@ -10,14 +10,19 @@ from firstlight.config import limits
 from firstlight.config.settings import Settings
 from firstlight.engine.async_engine import AsyncEngine, OutputStream
 from firstlight.errors import RequestError
+from firstlight.frontend.adapters import Adapters
 from firstlight.frontend.intake import Intake
+from firstlight.ir.adapters import Adapter
 from firstlight.server.ledger import Ledger
 from firstlight.server.offload import Offload
 
 
 class Service:
-    def __init__(self, settings: Settings, intake: Intake, async_engine: AsyncEngine) -> None:
+    def __init__(
+        self, settings: Settings, intake: Intake, async_engine: AsyncEngine, adapters: Adapters | None = None
+    ) -> None:
         self.settings, self.intake, self.async_engine = settings, intake, async_engine
+        self.adapters = adapters or Adapters()
         self.model_name = settings.model_names[0]
         self.started = int(time.time())
         self.offload = Offload()
@@ -29,10 +34,18 @@ class Service:
 
             self._tracer = Tracer(settings.otlp_traces_endpoint, self.model_name)
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.settings.model_names:
-            served = ", ".join(self.settings.model_names)
-            raise RequestError(f"The model {name!r:.200} does not exist. This server has: {served}.", "model", 404)
+    def check_model(self, name: str | None) -> Adapter | None:
+        """The adapter that a request's `model` names, or None for the model itself."""
+        if not name or name in self.settings.model_names:
+            return None
+        if adapter := self.adapters.named.get(name):
+            return adapter
+        served = ", ".join([*self.settings.model_names, *self.adapters.named])
+        raise RequestError(f"The model {name!r:.200} does not exist. This server has: {served:.2000}.", "model", 404)
+
+    def name_of(self, adapter: Adapter | None) -> str:
+        """A reply's `model`."""
+        return adapter.name if adapter else self.model_name
 
     def traced(self, scope: Scope, outputs: OutputStream) -> contextlib.AbstractContextManager[None]:
         return self._tracer.span(dict(Headers(scope=scope)), outputs) if self._tracer else contextlib.nullcontext()

@@ -82,7 +82,7 @@ def _draft_json(plan: StartPlan) -> dict[str, Any] | None:
     return {"model": plan.draft.title, **sizes, "max_model_len": memory.capacity.context}
 
 
-def plan_table(plan: StartPlan, address: str | None = None) -> str:
+def plan_rows(plan: StartPlan) -> list[tuple[str, str]]:
     model, memory, usage = plan.model, plan.memory, plan.memory.fullest
     kinds = filter(None, [model.network.architecture, model.format_title, plan.devices.target.dtype])
     sizes = (
@@ -93,7 +93,7 @@ def plan_table(plan: StartPlan, address: str | None = None) -> str:
         if plan.settings.max_model_len
         else ", the longest that " + ("fits" if memory.context < model.network.positions else "the model has")
     )
-    rows = [
+    return [
         ("model", f"{plan.settings.model} ({', '.join(kinds)})"),
         ("device", plan.devices.title + ("; kernels are expected there, not probed" if plan.devices.elsewhere else "")),
         *_kernel_rows(plan),
@@ -105,8 +105,11 @@ def plan_table(plan: StartPlan, address: str | None = None) -> str:
             "context",
             f"{memory.context:,} tokens{longest}; room for {memory.concurrency:,.1f} at once",
         ),
-        *([("address", address)] if address else []),
     ]
+
+
+def plan_table(plan: StartPlan, address: str | None = None) -> str:
+    rows = [*plan_rows(plan), *([("address", address)] if address else [])]
     return f"firstlight {__version__}\n{table(rows, indent=2)}"
 
 

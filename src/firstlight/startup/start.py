@@ -1,12 +1,13 @@
 """From settings to a running engine."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from firstlight.config.settings import Settings
 from firstlight.console import log, size_text, start_logging
 from firstlight.engine.core import Engine
+from firstlight.frontend.adapters import Adapters
 from firstlight.frontend.intake import Intake
 from firstlight.startup import ranks
 from firstlight.startup.implementation import choose_model
@@ -23,6 +24,7 @@ class Started:
     plan: StartPlan
     intake: Intake
     engines: list[Engine]  # one a replica
+    adapters: Adapters = field(default_factory=Adapters)
 
 
 def _size_cache(plan: StartPlan, replicas: list[Workers]) -> StartPlan:

@@ -60,6 +60,8 @@ class OpenAiExchange(ABC):
         pattern = service.intake.pattern(params, grammars)
         pattern.stream = self.streams
         salt = body.cache_salt and hashlib.sha256(body.cache_salt.encode()).hexdigest()  # it may be long
+        adapter = service.check_model(body.model)
+        prompts = [dataclasses.replace(prompt, adapter=adapter) for prompt in prompts]
         self.requests = [
             service.intake.request(reply_id, dataclasses.replace(prompt, cache_salt=salt), pattern, body.priority or 0)
             for prompt in prompts
@@ -71,7 +73,7 @@ class OpenAiExchange(ABC):
         self._envelope = {
             "id": reply_id,
             "created": int(time.time()),
-            "model": service.model_name,
+            "model": service.name_of(adapter),
             "system_fingerprint": f"firstlight-{__version__}",
         }
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
