@@ -177,10 +177,11 @@ class Attender {
   }
 
  private:
+  int64_t position(int64_t row) const { return run_.position + static_cast<uint32_t>(row) / static_cast<uint32_t>(group_); }
   int64_t end_key(int64_t row) const {
-    return op_.causal ? run_.position + static_cast<uint32_t>(row) / static_cast<uint32_t>(group_) + 1 : length_;
+    return op_.causal ? position(row) + 1 : cache_.window ? smaller(length_, position(row) + cache_.window) : length_;
   }
-  int64_t first_key(int64_t row) const { return cache_.window ? larger(0, end_key(row) - cache_.window) : 0; }
+  int64_t first_key(int64_t row) const { return cache_.window ? larger(0, position(row) + 1 - cache_.window) : 0; }
 
   Bf16* head_of(const FlBuffer& buffer, int64_t row) const {
     return row_of<Bf16>(buffer, run_.row + row / group_) + (kv_head_ * group_ + row % group_) * cache_.dim;

@@ -1,6 +1,5 @@
-"""Checkpoints that are saved in unusual ways, or do not generate; and that `plan` refuses as `serve` does."""
+"""Checkpoints that are saved in unusual ways; and that `plan` refuses as `serve` does."""
 
-import json
 import socket
 
 import pytest
@@ -8,16 +7,13 @@ import pytest
 from firstlight import LLM, SamplingParams
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import read_json
-from firstlight.checkpoint.purpose import check_generates
 from firstlight.cli.main import main
 from firstlight.models.layers.builder import Builder
 from firstlight.models.model import Model, Source
 from support import checkpoints, configs
 from support.accuracy import Judge, random_prompts
-from support.gguf_files import write_gguf
 
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
-POOLING = [{"type": "sentence_transformers.models.Transformer"}, {"type": "sentence_transformers.models.Pooling"}]
 
 
 @pytest.fixture
@@ -88,47 +84,6 @@ def test_a_model_that_was_saved_without_its_output_layer(request, tmp_path, fixt
         for folder in (checkpoints.rewrite(tied, tmp_path / "bare", bare), tied)
     )
     assert found == expected
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"is_causal": False}, "an embedding model: its tokens attend to later ones"),
-        ({"architectures": ["MistralModel"], "model_type": "mistral"}, "an embedding model"),
-        ({"architectures": ["XLMRobertaModel"], "model_type": "xlm-roberta"}, "an embedding model"),
-        ({"architectures": ["Qwen2ForRewardModel"]}, "a reward model"),
-        ({"architectures": ["LlamaForSequenceClassification"], "id2label": {"0": "a"}}, "a reward model"),
-        ({"architectures": ["BertForSequenceClassification"], "num_labels": 3}, "a classifier"),
-    ],
-)
-def test_other_kinds_of_model_are_told_what_they_are(command, tmp_path, changes, words):
-    folder = configs.write_config(tmp_path, configs.QWEN3_06B | changes)
-    assert f"error[architecture-unsupported]: This is {words}" in command("plan", folder)[1]
-
-
-def test_generating_models_with_such_names_are_not(tmp_path):
-    own_code = {"auto_map": {"AutoModelForCausalLM": "modeling.ChatGLM"}}
-    for name, kind, more in [("GPT2LMHeadModel", "gpt2", {}), ("ChatGLMModel", "chatglm", own_code)]:
-        assert check_generates(tmp_path, Config({"architectures": [name], "model_type": kind} | more), False) is None
-
-
-def test_an_embedding_model_with_a_chat_models_config(command, tiny, tmp_path):
-    (configs.write_config(tmp_path, configs.QWEN3_06B) / "modules.json").write_text(json.dumps(POOLING))
-    assert "This is an embedding model: its modules.json" in command("plan", tmp_path, "--gpus", "H100")[1]
-    assert command("plan", tmp_path, "--gpus", "H100", "--runner", "generate")[0] == 0
-    bare = {name[6:]: tensor for name, tensor in checkpoints.read_tensors(tiny).items() if name != HEAD}
-    assert "saved without an output layer" in command("plan", checkpoints.rewrite(tiny, tmp_path / "bare", bare))[1]
-    (tmp_path / "gguf").mkdir()
-    file = write_gguf(tiny, tmp_path / "gguf", "qwen3", metadata={"qwen3.pooling_type": 3})[0]
-    assert "This is an embedding model" in command("plan", file)[1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "is_doubted"), [("Qwen3-Embedding-0.6B", True), ("embedding/Qwen3-0.6B", False)])
-def test_a_name_alone_gets_a_notice(command, tmp_path, name, is_doubted):
-    (folder := tmp_path / name).mkdir(parents=True)
-    status, printed = command("plan", configs.write_config(folder, configs.QWEN3_06B), "--gpus", "H100")
-    assert (status, "By its name this is an embedding model" in printed) == (0, is_doubted)
 
 
 WRONG_FLAGS = [

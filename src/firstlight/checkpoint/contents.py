@@ -2,11 +2,11 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from firstlight.checkpoint.config import Config
-from firstlight.checkpoint.files import Json, read_json, read_text
+from firstlight.checkpoint.files import Json, corrupt, read_json, read_text
 from firstlight.checkpoint.formats import find_format
 from firstlight.checkpoint.gguf import vocabulary
 from firstlight.checkpoint.gguf.architectures import architecture_of
@@ -14,6 +14,7 @@ from firstlight.checkpoint.gguf.header import read_whole
 from firstlight.checkpoint.gguf.projector import processor_settings
 from firstlight.checkpoint.gguf.weights import GgufWeights
 from firstlight.checkpoint.naming import with_usual_names
+from firstlight.checkpoint.pooler import Pooler
 from firstlight.checkpoint.ranked_tokens import read_tekken, read_tiktoken
 from firstlight.checkpoint.store import TensorStore
 from firstlight.checkpoint.tensors import read_headers
@@ -31,6 +32,7 @@ class Checkpoint:
     config: Config
     has_weights: bool = True
     projector: Path | None = None  # the mmproj file
+    pooler: Pooler | None = field(default=None, kw_only=True)  # none for a model that generates
 
     def weights(self, quantization: str | None) -> Weights:
         """`quantization` is the value of --quantization."""
@@ -38,12 +40,21 @@ class Checkpoint:
             found = find_format(self.path, self.config.values, quantization)
             if not self.has_weights:
                 return DeclaredWeights(found)
-            return StoredWeights(TensorStore(with_usual_names(read_headers(self.path), self.config)), found)
+            tensors = with_usual_names(read_headers(self.path), self.config, self.pooler is not None)
+            return StoredWeights(TensorStore(tensors), found)
         if quantization not in (None, "gguf"):
             message = f"--quantization is {quantization}, but the checkpoint is a GGUF file."
             raise StartError(Cause.QUANTIZATION_UNSUPPORTED, message, "drop --quantization: the checkpoint decides")
         header, tower = read_whole(self.path), read_whole(self.projector) if self.projector else None
         return GgufWeights(architecture_of(header), self.config, header, tower)
+
+    def module_weights(self, folder: str) -> Weights:
+        """Those of a layer that sentence-transformers keeps apart."""
+        if not self.has_weights:
+            return DeclaredWeights(None)
+        if not (self.path / folder).is_dir():
+            raise corrupt(self.path / folder, "is missing")
+        return StoredWeights(TensorStore(read_headers(self.path / folder)), None)
 
     def generation_settings(self) -> Json:
         if self.path.is_file():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from firstlight.config import values
+from firstlight.config.pooler_config import TASKS
 from firstlight.errors import Cause, StartError
 
 Named = dict[str, Any]
@@ -14,6 +15,7 @@ SMALL_CACHES = re.compile(r"fp8_e5m2|(nv|mx)?fp4\w*|int4\w*|turboquant\w*")  # n
 SCALED_CACHES = re.compile(r"(int8|fp8)_per_token_head")  # these are
 # For docs/vllm-compatibility.md.
 DESCRIPTIONS = {
+    "--task": "`embed`, `classify` and `score` are read as `--runner pooling`, with that `--convert`.",
     "--load-format": f"With {', '.join(OTHER_LOADERS)}, the checkpoint's usual safetensors files are read.",
     "--data-parallel-rank, --data-parallel-external-lb": "This server runs one replica, for your own load balancer.",
     "--data-parallel-size-local": "Without Ray, this server runs that many replicas.",
@@ -96,8 +98,15 @@ def _replies(named: Named) -> None:
                 del named[flag]
 
 
+def _task(named: Named) -> None:
+    if (task := str(named.get("runner")).lower()) in TASKS:
+        named["runner"] = "pooling"
+        named.setdefault("convert", TASKS[task])
+
+
 def adapt(named: Named) -> list[str]:
     """Returns notices. The values of JSON_FLAGS must be objects already."""
+    _task(named)
     _rounding(named)
     _replies(named)
     return [*_loading(named), *_replicas(named), *_cache(named)]

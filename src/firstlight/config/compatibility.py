@@ -144,8 +144,8 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
     ),
     (
         "refused",
-        "firstlight generates text. It does not embed, classify or score.",
-        "convert=auto|none pooler-config override-pooler-config mm-encoder-only!",
+        "firstlight does not serve a vision tower by itself.",
+        "mm-encoder-only!",
     ),
     (
         "refused",
@@ -215,6 +215,7 @@ SHORT_FLAGS = {
 # Other spellings of a setting, or of one key inside it.
 RENAMED_FLAGS = {
     "task": "runner",
+    "override-pooler-config": "pooler-config",
     "device-memory-utilization": "gpu-memory-utilization",
     "rope-scaling": "hf-overrides.rope_scaling",
     "rope-theta": "hf-overrides.rope_theta",

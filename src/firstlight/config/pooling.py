@@ -21,6 +21,8 @@ class Pooling:
     default_prompt: str = ""
     answers: tuple[int, ...] = ()  # of a language model that reranks: the tokens for "no" and "yes"
     dimensions: tuple[int, ...] | None = None  # to which a vector may be cut; empty for any, None if not declared
+    default_dimensions: int | None = None  # for a request that names none
+    padding: int | None = None  # a token that does not count at a prompt's end, as in transformers' classifiers
 
     @property
     def title(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from firstlight.config import values
 from firstlight.config.parsers import REASONING_PARSERS, TOOL_PARSERS
 from firstlight.config.pictures import USUAL_PICTURES, picture_limit
+from firstlight.config.pooler_config import pooler_config
 from firstlight.config.speculation import Speculation, speculation
 from firstlight.config.values import Parser, boolean, choice, json_object, quantity, text, texts, whole
 
@@ -24,15 +25,11 @@ _SAFETENSORS_READERS = "safetensors", "hf", "fastsafetensors", "runai_streamer",
 LOAD_FORMATS = choice("auto", "gguf", **dict.fromkeys(_SAFETENSORS_READERS, "auto"))
 ACTIVATION_TYPES = choice("auto", "int8", "bfloat16", bf16="bfloat16")
 IMPLEMENTATIONS = choice("auto", "native", "transformers", vllm="native", firstlight="native")
+RUNNERS = choice("auto", "generate", "pooling")
+CONVERSIONS = choice("auto", "embed", "classify", none="auto", reward="classify")
 EXECUTORS = choice("mp", "ray", uni="mp", auto="mp")
 CACHE_TYPES = choice("auto", "fp8", "bfloat16", "float16", fp8_e4m3="fp8", fp8_ds_mla="fp8", fp8_inc="fp8")
 LOG_LEVELS = choice("debug", "info", "warning", "error", "critical", trace="debug", warn="warning")
-
-
-def _runner(value: Any) -> str:
-    if str(value).lower() not in ("auto", "generate"):
-        raise ValueError("auto or generate, as firstlight does not embed, classify or score")
-    return str(value).lower()
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,9 @@ class Settings:
     hf_token: str | None = option(None, text, "The hub token; HF_TOKEN is used otherwise.", secret=True)
     use_modelscope: bool = option(False, boolean, "Download from ModelScope; needs the modelscope extra.")
     hf_config_path: str | None = option(None, text, "Take config.json from this folder or hub id instead.")
-    runner: str = option("auto", _runner, "auto, or generate to serve an embedding model that can also generate.")
+    runner: str = option("auto", RUNNERS, "generate, pooling (to embed, score or classify), or auto: as its files say.")
+    convert: str = option("auto", CONVERSIONS, "embed or classify, for a model that could do either.")
+    pooler_config: dict[str, Any] = option({}, pooler_config, 'Overrides how it pools: {"pooling_type": "MEAN"}.')
     hf_overrides: dict[str, Any] = option({}, json_object, "Values that replace those of config.json.")
     dtype: str = option("auto", DTYPES, "The compute type: auto, bfloat16, float16 or float32.")
     activation_dtype: str = option(

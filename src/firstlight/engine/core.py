@@ -18,6 +18,7 @@ from firstlight.engine.generation import Generation
 from firstlight.engine.lineup import Lineup
 from firstlight.engine.pacing import Pacer
 from firstlight.engine.pictures import PictureQueue
+from firstlight.engine.pooling import PooledPrompt
 from firstlight.engine.stats import Stats
 from firstlight.frontend.request import Request
 from firstlight.frontend.text_kit import TextKit
@@ -63,7 +64,8 @@ class Engine:
         pictures = self._pictures.reach if self.workers.encodes_in_slices else None
 
         def build(request: Request, index: int, order: Order) -> Generation:
-            generation = Generation(request, index, order, text, speculation, pictures)
+            kind = PooledPrompt if request.pools else Generation
+            generation = kind(request, index, order, text, speculation, pictures)
             generations[generation.sequence] = generation
             return generation
 
@@ -134,6 +136,9 @@ class Engine:
                 builder.add(chunk.tokens, chunk.start, chunk.tables, generation.draws(chunk), pictures, chunk.state)
             batch = builder.build()
             batch.sequences = [id(chunk.sequence) for chunk in chunks]
+            if self._generations[chunks[0].sequence].request.pools:
+                prompts = [self._generations[chunk.sequence].request.prompt for chunk in chunks]
+                batch.second_texts, batch.unpooled = np.array([(own.second_text, own.unpooled) for own in prompts]).T
             if any(is_long := [chunk.sequence.is_long for chunk in chunks]):
                 batch.long_rows = np.repeat(is_long, np.diff(batch.starts))
             self._free_stopped()  # those that were preempted

@@ -109,6 +109,9 @@ class Batch:
     state_slots: Array = field(default_factory=lambda: NO_INDICES)
     state_saves: Array = field(default_factory=lambda: NO_INDICES)  # by row: where the state after it goes, or NO_SLOT
     sequences: list[int] = field(default_factory=list)  # their ids, for a runner that holds a cache for each
+    # For a model that pools, by sequence: the fields of its Prompt.
+    second_texts: Array = field(default_factory=lambda: NO_INDICES)
+    unpooled: Array = field(default_factory=lambda: NO_INDICES)
 
     def input_for(self, name: str, selected: bool) -> Array | None:
         values = self.inputs.get(name)
@@ -131,6 +134,7 @@ class Samples:
     top_tokens: Array
     top_logprobs: Array
     failures: dict[int, str] = field(default_factory=dict)  # by id: sequences that the runner could not compute
+    pooled: list[Array] = field(default_factory=list)  # from a model that pools, in place of all the rest
 
     @classmethod
     def empty(cls, rows: int, width: int) -> "Samples":

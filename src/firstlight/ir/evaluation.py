@@ -26,9 +26,11 @@ class Evaluation:
     def __getitem__(self, value: Value) -> Array:
         return self.values[value]
 
-    def places(self, cache: KvCache, row: int) -> list[int]:
-        """Where the tokens that a row can see are cached. The last is the row's own."""
-        blocks, offsets = np.divmod(np.arange(self.batch.positions[row] + 1)[-cache.window :], BLOCK_TOKENS)
+    def places(self, cache: KvCache, row: int, later: int = 0) -> list[int]:
+        """Where the tokens that a row can see are cached: up to its own, and then `later` more."""
+        end = self.batch.positions[row] + 1
+        first = max(0, end - cache.window) if cache.window else 0
+        blocks, offsets = np.divmod(np.arange(first, end + later), BLOCK_TOKENS)
         return list(self.table(cache, row)[blocks] * BLOCK_TOKENS + offsets)
 
     def table(self, cache: Cache, row: int) -> Array:

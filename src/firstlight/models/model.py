@@ -6,18 +6,19 @@ from firstlight.backends.backend import Target
 from firstlight.backends.chains import has_fused_kernel
 from firstlight.checkpoint.contents import Checkpoint
 from firstlight.checkpoint.files import Json
-from firstlight.config.pooling import Pooling
-from firstlight.errors import StartError
+from firstlight.checkpoint.purpose import attends_both_ways
+from firstlight.errors import Cause, StartError
 from firstlight.ir.ops import Inject
 from firstlight.ir.passes.fusion import fuse
 from firstlight.ir.passes.pruning import prune_rows
 from firstlight.ir.passes.stages import stage_of
 from firstlight.ir.program import Program
-from firstlight.models.families import read_network
+from firstlight.models.families import architecture_title, read_network
 from firstlight.models.layers import vision
 from firstlight.models.layers.builder import Builder
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.layers.vision_spec import with_processor
+from firstlight.models.pooling import PoolingHead
 from firstlight.models.prediction import PredictionLayer
 from firstlight.models.served import External
 from firstlight.models.tower import Tower
@@ -44,7 +45,8 @@ class Model:
         self._weights = weights = source.weights(source.quantization)
         self._rounds_to_fp8 = bool(source.quantization or source.is_draft) and weights.title is None
         self._is_draft = source.is_draft
-        self.pooling: Pooling | None = None
+        self.head = self._build_head(source)
+        self.pooling = self.head.reply if self.head else None
         self.prediction = self._build_prediction(source) if source.predicts else "its MTP layer was not asked for."
         self.tower = self._build_tower(source)
         self._builders: dict[tuple[int, int], Builder] = {}
@@ -52,6 +54,7 @@ class Model:
         whole = self._built(Shard())
         weights.check_all_explained()
         self.splits, self.rotaries = list(whole.splits), {name: rotary for rotary, name in whole.rotaries.items()}
+        self.learned_positions = whole.learned_positions
         self.rope_switch = max((rotary.switch for rotary in whole.rotaries), default=0)
         self.format_title = "FP8 while loading" if self._rounds_to_fp8 else weights.title
         self.notices, self.int8_inputs = weights.notices, weights.int8_inputs
@@ -73,6 +76,15 @@ class Model:
     def external(self, target: Target) -> External:
         """Nothing: its programs state it all."""
         return External()
+
+    def _build_head(self, source: Source) -> PoolingHead | None:
+        if not (pooler := source.pooler):
+            if not self.network.generates or attends_both_ways(source.config):
+                message = f"{architecture_title(source.config)} embeds or scores, and cannot generate text."
+                raise StartError(Cause.ARCHITECTURE_UNSUPPORTED, message, "choose a model that generates")
+            return None
+        self.network.positions = min(self.network.positions, pooler.max_length or self.network.positions)
+        return PoolingHead(source, pooler, self.network, Builder(self._weights))
 
     def _build_prediction(self, source: Source) -> PredictionLayer | str:
         """The MTP layer, or why there is none."""
@@ -105,5 +117,7 @@ class Model:
             builder = self._builders[place] = Builder(self._weights, *place, self._rounds_to_fp8)
             builder.picture_levels = len(self.tower.program.outputs) if self.tower else 0
             builder.rounds_head, builder.shows_hidden = self._is_draft, isinstance(self.prediction, PredictionLayer)
+            if self.head:
+                builder.pooled_rows, builder.causal = "selected" if self.head.reads_one_row else "all", self.head.causal
             self.network.build(builder)
         return self._builders[place]

@@ -6,11 +6,13 @@ from collections.abc import Collection
 from firstlight.backends import dispatch
 from firstlight.backends.backend import Advance, Capacity, Footprint, ProcessGroup, Resizable, Target
 from firstlight.ir.batch import Batch, EncoderOrder, Result
+from firstlight.models.layers.positions import POSITIONS
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model
 from firstlight.models.prediction import PredictionLayer
 from firstlight.runner import trials
 from firstlight.runner.pictures import PictureEncoder
+from firstlight.runner.pooling import BatchPooler
 
 
 class Runner:
@@ -34,13 +36,17 @@ class Runner:
         if target.device != "cpu":
             capacity = trials.trial_capacity(capacity)
         self.executable = dispatch.load(program, target, kernels, capacity, advance, process_group)
-        self._encoder = None
+        self._encoder = self._pooler = None
+        if isinstance(model, Model) and model.head:
+            self._pooler = BatchPooler(model.head, model.learned_positions if POSITIONS in program.inputs else None)
         if model.tower and tower:  # after the decoder, whose footprint then counts it
             self._encoder = PictureEncoder(model.tower, tower[0], target, kernels, capacity.context, advance)
 
     def step(self, batch: Batch) -> Result:
         positions = batch.positions if batch.mrope_positions is None else batch.mrope_positions
         batch.inputs |= {name: rotary.table(positions, batch.long_rows) for name, rotary in self._rotaries.items()}
+        if self._pooler:
+            return self._pooler.finish(batch, self.executable.run(self._pooler.prepare(batch)))
         return self.executable.run(self._encoder.supply(batch) if self._encoder and batch.pictures else batch)
 
     def keep_only(self, sequences: Collection[int]) -> None:

@@ -25,6 +25,7 @@ class Limits:
     prompt_tokens: int = 0  # of one prompt in one step; 0 for no limit
     costs: Costs = field(default_factory=Costs)
     rope_switch: int = 0  # with longrope, a sequence that grows beyond this many tokens is computed afresh
+    usual_tokens: int = 0  # without chunks: a step has more than these only for one long prompt; 0 for no such limit
 
 
 @dataclass
@@ -176,6 +177,8 @@ class Scheduler:
         if self._cache.snapshot_is_coming(sequence, cached, step.chunks):
             return
         if not self.limits.chunked_prefill and budget.tokens < min(known - cached, self.limits.tokens):
+            return
+        if step.chunks and 0 < self.limits.usual_tokens < self.limits.tokens - budget.tokens + known - cached:
             return
         self._unlist(sequence)
         bisect.insort(self.running, sequence, key=_ORDER)

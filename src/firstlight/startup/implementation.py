@@ -10,7 +10,7 @@ from firstlight.fallback import library
 from firstlight.fallback.model import FallbackModel, check_generates
 from firstlight.fallback.recipe import Recipe
 from firstlight.hardware import host
-from firstlight.models.families import architecture_title, has_family
+from firstlight.models.families import architecture_title, check_pools, has_family
 from firstlight.models.model import Model, Source
 from firstlight.models.served import ServedModel
 from firstlight.startup.devices import Devices
@@ -77,14 +77,34 @@ def _fallback(settings: Settings, source: Source) -> Choice:
 
 def with_way_out(error: StartError, source: Source) -> StartError:
     """For a config key that a family refuses. transformers ignores some such keys, so this is the user's decision."""
-    if error.cause is not Cause.ARCHITECTURE_UNSUPPORTED or source.path.is_file() or not has_family(source.config):
+    has_way_out = not (source.pooler or source.path.is_file()) and has_family(source.config)
+    if error.cause is not Cause.ARCHITECTURE_UNSUPPORTED or not has_way_out:
         return error
     install = "" if library.is_installed() else f", after {library.INSTALL}"
     fix = f"or pass --model-impl transformers{install}, which is slower and ignores a setting that it does not know"
     return StartError(error.cause, error.message, *error.fixes, fix)
 
 
+def _pooling(settings: Settings, source: Source) -> Choice:
+    """Settings that are about generating are set aside."""
+    check_pools(source.config)
+    model, notices = Model(source), list[str]()
+    assert model.head
+    if settings.speculative_config or settings.model_impl == "transformers":
+        notices.append("A model that pools runs natively, and without speculation.")
+    if "AutoModel" in source.config.section("auto_map").values:
+        notices.append(f"The checkpoint's own code is not run: it is served as a plain {model.network.architecture}.")
+    if model.network.is_multimodal:
+        notices.append("This model embeds and scores text only: a request with a picture gets a 400.")
+    within = dataclasses.replace(settings, model_impl="native", speculative_config=None, enforce_eager=True)
+    if model.head.needs_whole_prompts:
+        within = dataclasses.replace(within, enable_prefix_caching=False, enable_chunked_prefill=False)
+    return Choice(within, model, notices)
+
+
 def choose_model(settings: Settings, source: Source) -> Choice:
+    if source.pooler:
+        return _pooling(settings, source)
     is_ours, notices = source.path.is_file() or has_family(source.config), list[str]()
     if not is_ours and settings.model_impl != "native":
         return _fallback(settings, source)

@@ -12,7 +12,7 @@ from firstlight.console import size_text
 from firstlight.errors import Cause, StartError
 from firstlight.ir.passes.buffers import buffers_of, plan_buffers
 from firstlight.ir.program import Program
-from firstlight.ir.state import BLOCK_TOKENS, FULL
+from firstlight.ir.state import BLOCK_TOKENS, FULL, blocks_for
 from firstlight.ir.weights import Projection
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.served import External, ServedModel, planned_programs
@@ -214,6 +214,10 @@ def _cache_too_small(
     return StartError(Cause.KV_CACHE_TOO_SMALL, message, *shorter, larger if sized else _more_memory(settings, target))
 
 
+def step_tokens(settings: Settings, target: Target) -> int:
+    return settings.max_num_batched_tokens or (CPU_STEP_TOKENS if target.device == "cpu" else GPU_STEP_TOKENS)
+
+
 def fit_memory(
     settings: Settings,
     model: ServedModel,
@@ -224,7 +228,7 @@ def fit_memory(
 ) -> MemoryPlan:
     """All ranks get pools of the sizes that every one can hold."""
     target, context = devices.target, settings.max_model_len or model.network.positions
-    tokens = settings.max_num_batched_tokens or (CPU_STEP_TOKENS if target.device == "cpu" else GPU_STEP_TOKENS)
+    tokens = step_tokens(settings, target)
     tokens = tokens if settings.enable_chunked_prefill else max(tokens, context)
     drafts = settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0
     selected = min(tokens, settings.max_num_seqs * (1 + drafts) + SCORING_ROWS)
@@ -250,6 +254,9 @@ def fit_memory(
         raise _cache_too_small(settings, target, usages[rank], demand, budgets[rank], context)
     each = [demand.sizes(usage.units, budget, context) for usage, budget in zip(usages, budgets, strict=True)]
     pools = {pool: min(own[pool] for own in each if pool in own) for pool in sorted(set[int]().union(*each))}
+    if model.pooling and not settings.enable_chunked_prefill and not settings.enable_prefix_caching:
+        in_flight = settings.pipeline_parallel_size * (blocks_for(tokens) + settings.max_num_seqs)
+        pools = {pool: min(count, in_flight) for pool, count in pools.items()}  # nothing outlives its step
     rank = min(range(len(usages)), key=lambda at: (budgets[at] - total_bytes(usages[at].units, pools), usages[at].left))
     replays = target.device != "cpu" and not settings.enforce_eager
     capacity = dataclasses.replace(

@@ -11,7 +11,7 @@ from firstlight.errors import StartError
 from firstlight.ir.program import Program
 from firstlight.ir.state import KvCache
 from firstlight.ir.weights import Encoding
-from firstlight.models.families import has_family, read_network
+from firstlight.models.families import check_pools, has_family, read_network
 from firstlight.models.layers.sharding import Shard, all_shards
 from firstlight.models.model import Model, Source
 from firstlight.models.served import External, ServedModel, planned_programs
@@ -23,7 +23,7 @@ from firstlight.startup.costs import costs_of
 from firstlight.startup.devices import Devices, choose_devices, preferred_attention, rank_count
 from firstlight.startup.gpu_checks import FoundGpu
 from firstlight.startup.implementation import choose_model, with_compute_type, with_way_out
-from firstlight.startup.memory import MemoryPlan, fit_memory
+from firstlight.startup.memory import MemoryPlan, fit_memory, step_tokens
 from firstlight.startup.speculation import Draft, choose_draft
 
 QUICK_PIXELS = 2_000_000
@@ -74,6 +74,9 @@ class StartPlan:
             settings.long_prefill_token_threshold,
             costs_of([own[0] for own in planned_programs(self.model, self.shards, self.devices.target)], self.external),
             self.model.rope_switch if isinstance(self.model, Model) else 0,
+            step_tokens(settings, self.devices.target)
+            if self.model.pooling and not settings.enable_chunked_prefill
+            else 0,
         )
 
 
@@ -110,7 +113,7 @@ def _notices(settings: Settings, model: ServedModel, devices: Devices, memory: M
         )
     if devices.crowded:
         notices.append("There are more ranks than cores, so they share cores, which is slow.")
-    if model.network.is_multimodal and not model.network.vision:
+    if model.network.is_multimodal and not (model.network.vision or model.pooling):
         notices.append(f"{model.network.architecture} is served as text only: a request with a picture gets a 400.")
     if not settings.max_model_len and memory.context < positions:
         notices.append(f"The context is {memory.context:,} tokens, the longest that fits; the model has {positions:,}.")
@@ -133,6 +136,8 @@ def weight_traits(programs: list[Program]) -> dict[str, Any]:
 
 def check_flags(settings: Settings, source: Source) -> list[str]:
     """Check them against the config, before any other file, if a family of ours reads it. Returns notices."""
+    if source.pooler:
+        check_pools(source.config)
     if settings.model_impl == "transformers" or not has_family(source.config):
         return []
     try:

@@ -6,6 +6,8 @@ from typing import Any
 
 from firstlight.console import size_text, table
 from firstlight.ir.state import FULL
+from firstlight.models.families import architecture_title
+from firstlight.models.model import Model
 from firstlight.startup.plan import StartPlan, has_integer_weights
 from firstlight.startup.pools import SLOTS
 from firstlight.version import __version__
@@ -37,6 +39,21 @@ def _activation_rows(plan: StartPlan) -> list[tuple[str, str]]:
         return [("activations", "int8; --activation-dtype bfloat16 is more exact, and slower")]
     has_choice = plan.devices.target.backend == "cpu" and has_integer_weights(plan.programs)
     return [("activations", "bfloat16; --activation-dtype int8 is faster, and less exact")] * has_choice
+
+
+def _pooling_rows(plan: StartPlan) -> list[tuple[str, str]]:
+    if not (isinstance(plan.model, Model) and (head := plan.model.head)):
+        return []
+    reply, routes = head.reply, "/v1/rerank and /score" if head.reply.width == 1 else "/classify"
+    if reply.task == "embed":
+        sizes = f"{reply.width} dimensions, {'' if reply.normalizes else 'not '}normalized"
+        return [("task", f"{reply.title}, at /v1/embeddings: {' and '.join(head.modes)} pooling, {sizes}")]
+    scores = "raw logits" if reply.activation == "identity" else f"{reply.activation} of the logits"
+    return [("task", f"{reply.title}, at {routes}: {scores}")]
+
+
+def _architecture(plan: StartPlan) -> str:
+    return architecture_title(plan.source.config) if plan.model.pooling else plan.model.network.architecture
 
 
 def _state(plan: StartPlan) -> list[dict[str, Any]]:
@@ -84,7 +101,7 @@ def _draft_json(plan: StartPlan) -> dict[str, Any] | None:
 
 def plan_rows(plan: StartPlan) -> list[tuple[str, str]]:
     model, memory, usage = plan.model, plan.memory, plan.memory.fullest
-    kinds = filter(None, [model.network.architecture, model.format_title, plan.devices.target.dtype])
+    kinds = filter(None, [_architecture(plan), model.format_title, plan.devices.target.dtype])
     sizes = (
         f"weights {size_text(usage.weights)}, KV cache {size_text(memory.cache_bytes)} ({memory.cache_tokens:,} tokens)"
     )
@@ -95,6 +112,7 @@ def plan_rows(plan: StartPlan) -> list[tuple[str, str]]:
     )
     return [
         ("model", f"{plan.settings.model} ({', '.join(kinds)})"),
+        *_pooling_rows(plan),
         ("device", plan.devices.title + ("; kernels are expected there, not probed" if plan.devices.elsewhere else "")),
         *_kernel_rows(plan),
         *_activation_rows(plan),
@@ -118,7 +136,8 @@ def plan_json(plan: StartPlan) -> dict[str, Any]:
     memory, usage, target = plan.memory, plan.memory.fullest, plan.devices.target
     return {
         "model": plan.settings.model,
-        "architecture": plan.model.network.architecture,
+        "architecture": _architecture(plan),
+        "task": plan.model.pooling.task if plan.model.pooling else "generate",
         "model_impl": plan.settings.model_impl,
         "quantization": plan.model.format_title,
         "dtype": target.dtype,

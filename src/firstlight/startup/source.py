@@ -1,6 +1,7 @@
 """Finds the files that the settings name, downloading the small ones first and the weights last."""
 
 import dataclasses
+import glob
 import os
 from pathlib import Path
 
@@ -14,10 +15,13 @@ from firstlight.checkpoint.hub import CODE_FILES, SMALL_FILES, VOCABULARY_FILES,
 from firstlight.checkpoint.locate import check_holds, local_path, split_tag
 from firstlight.checkpoint.modelscope import ModelScope
 from firstlight.checkpoint.places import Folder, Place, Previews, fetch_gguf
-from firstlight.checkpoint.purpose import check_generates, check_gguf_generates, doubts
+from firstlight.checkpoint.pooler import Pooler
+from firstlight.checkpoint.purpose import doubts, read_gguf_pooler, read_pooler
+from firstlight.checkpoint.sentence_files import read_steps
 from firstlight.checkpoint.tensors import no_weights, other_weights, weight_files
 from firstlight.config.settings import Settings
 from firstlight.errors import Cause, StartError
+from firstlight.frontend.tokenizer import Tokenizer
 from firstlight.models.model import Source
 
 
@@ -62,6 +66,17 @@ def _read_config(name: str, place: Place, folder: Path) -> Config:
     return Config(read_json(folder / "config.json"))
 
 
+def _with_answers(pooler: Pooler, tokenizer: Tokenizer) -> Pooler:
+    tokens = [tokenizer.token_id(word) for word in pooler.answer_words]
+    if None in tokens:
+        word = pooler.answer_words[tokens.index(None)]
+        message = f"This model would score by its logit for {word!r:.80}, but its tokenizer has no such token."
+        fix = """name its tokens for no and yes: --hf-overrides '{"classifier_from_token": ["0", "1"]}'"""
+        raise StartError(Cause.BAD_ARGUMENT, message, fix)
+    answers = tuple(token for token in tokens if token is not None)
+    return dataclasses.replace(pooler, reply=dataclasses.replace(pooler.reply, answers=answers))
+
+
 class Finder:
     """`declared` is the model as its config.json, or its GGUF header, describes it."""
 
@@ -74,11 +89,24 @@ class Finder:
         if self._file and settings.hf_config_path:
             self.notices.append("--hf-config-path has no effect: a GGUF file's metadata describes its tensors.")
         config = Config(with_overrides(config.values, settings.hf_overrides), config.origin)
-        if not self._file and not is_draft:
-            check_generates(path, config, is_insisted := settings.runner == "generate")
-            self.notices += [] if is_insisted else doubts(settings.model)
-        sees = settings.most_pictures > 0
-        self.declared = Source(path, config, False, tower, settings.quantization, sees, settings.mm_processor_kwargs)
+        pooler = None if is_draft else self._pooler(path, config)
+        self.notices += pooler.notices if pooler else [] if is_draft else doubts(settings)
+        sees = settings.most_pictures > 0 and not pooler
+        self.declared = Source(
+            path, config, False, tower, settings.quantization, sees, settings.mm_processor_kwargs, pooler=pooler
+        )
+        if pooler and pooler.answer_words and tokenizer_file(text := self.tokenizer_path()):
+            self.declared = dataclasses.replace(self.declared, pooler=_with_answers(pooler, Tokenizer(text)))
+
+    def _pooler(self, path: Path, config: Config) -> Pooler | None:
+        if self._file:
+            return read_gguf_pooler(read_whole(path), config, self._settings)
+        self._fetch_present([step.config_file for step in read_steps(path)])
+        return read_pooler(path, config, self._settings)
+
+    def _fetch_present(self, names: list[str]) -> None:
+        if present := sorted(set(names) & set(self._place.names())) if names else []:
+            self._place.fetch(list(map(glob.escape, present)))
 
     def _folder(self) -> tuple[Path, Config, None]:
         settings, folder = self._settings, _fetch_small(self._settings, self._place)
@@ -92,7 +120,6 @@ class Finder:
 
     def _gguf(self, name: str) -> tuple[Path, Config, Path | None]:
         header = read_whole(self._previews.of(self._place, name))
-        check_gguf_generates(header, self._settings.runner == "generate")
         architecture, config = architecture_of(header), read_config(header)
         tower = self._find_tower(architecture, config) if self._settings.most_pictures else None
         return (
@@ -123,11 +150,16 @@ class Finder:
         if not self._file and not wanted(names := self._place.names(), WEIGHT_FILES) and other_weights(names):
             raise no_weights(self._settings.model, names)
 
+    @property
+    def _module_files(self) -> list[str]:
+        return [dense.weights_file for dense in self.declared.pooler.dense] if self.declared.pooler else []
+
     def at_hand(self) -> Source:
         """With the weights, if they need no download."""
         self._check_readable()
         path = self.declared.path
         present = [path.is_file()] if self._file else [file.exists() for file in weight_files(path)]
+        present += [(path / name).exists() for name in self._module_files]
         # A download that was cut off goes on at the start, but a folder's missing files are a fault.
         has_weights = any(present) and (self.is_local or all(present))
         return dataclasses.replace(self.declared, has_weights=has_weights)
@@ -137,6 +169,7 @@ class Finder:
         if self.is_local:
             return dataclasses.replace(self.declared, has_weights=True)
         if not self._file:
+            self._fetch_present(self._module_files)
             folder = self._place.fetch(SMALL_FILES + WEIGHT_FILES)
             return dataclasses.replace(self.declared, path=folder, has_weights=True)
         for name in filter(None, [self._file, self._projector]):

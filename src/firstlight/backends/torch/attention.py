@@ -101,9 +101,10 @@ def attention(op: ops.Attention, runtime: Runtime) -> Launch:
             at_once = max(1, SCORES_AT_ONCE // (len(members) * cache.heads * group * longest))
             for offsets in torch.arange(count, device=runtime.device).split(at_once):
                 rows = step.starts[sequences, None] + offsets
-                last = computed + (offsets if op.causal else torch.full_like(offsets, count - 1))
-                distance = last.repeat_interleave(group, 1)[:, None, :, None] - key_positions[:, None, None]
-                visible = (distance >= 0) & (distance < (cache.window or longest))
+                own, keys = (computed + offsets).repeat_interleave(group, 1), key_positions[:, None, None]
+                distance = own[:, None, :, None] - keys
+                exists = distance >= 0 if op.causal else keys < (computed + count)[:, None, None]
+                visible = exists & (distance.abs() < (cache.window or longest))
                 # The heads that share a key head become extra query rows, so the keys need no repeating.
                 stacked = queries[rows].unflatten(2, (cache.heads, group, cache.dim)).transpose(1, 2).flatten(2, 3)
                 mixed = _mixed(op, stacked, pairs.transpose(2, 3), visible, sinks)

@@ -48,7 +48,7 @@ def attend(
     query = tl.load(queries + head[:, None] * DIM + at, inside, 0.0)
 
     begin = tl.maximum(0, known + first + 1 - window)
-    seen = known + tl.where(causal != 0, last, count)
+    seen = known + tl.where(causal != 0, last, tl.minimum(count, last - 1 + window))
     share = tl.cdiv(tl.cdiv(seen - begin, splits), KEYS) * KEYS
     begin += split * share
     end, table = tl.minimum(seen, begin + share), tables + tl.load(table_starts + sequence)
@@ -63,7 +63,8 @@ def attend(
         places, written = (slot[:, None] * key_heads + key_head) * DIM + at, (position < end)[:, None] & (at < DIM)
         key = _cached(keys + places, written, query.dtype, NATIVE)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        distance = tl.where(causal != 0, known + token, seen)[:, None] - position[None, :]
+        distance = (known + token)[:, None] - position[None, :]
+        distance = tl.where(causal != 0, distance, tl.abs(distance))
         scores = tl.where((distance >= 0) & (distance < window) & (position < end)[None, :], scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)

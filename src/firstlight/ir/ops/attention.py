@@ -1,6 +1,7 @@
 """Rotary positions, the KV cache, and attention over it."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.random import Generator
@@ -126,11 +127,18 @@ class WriteCache(Op):
 class Attention(Op):
     """softmax(scale * queries . keys) . values, over the cache. Queries and `out` are in the compute type.
 
-    A sink is a head's extra score, which takes a share of the softmax and has no value.
+    A sink is a head's extra score, which takes a share of the softmax and has no value. Unless it is `causal`, a
+    token also sees the later ones of its step, and a window reaches as far to the right as to the left.
     """
 
     name = "attention"
-    shapes = ({}, {"dim": 256, "window": PROBED_WINDOW}, {"dim": 64, "sinks": True}, {"dim": 72, "causal": False})
+    shapes: ClassVar[tuple[Shape, ...]] = (
+        {},
+        {"dim": 256, "window": PROBED_WINDOW},
+        {"dim": 64, "sinks": True},
+        {"dim": 72, "causal": False},
+    )
+    shapes += ({"dim": 64, "causal": False, "window": PROBED_WINDOW},)
     queries: Value
     cache: KvCache
     scale: float
@@ -151,10 +159,9 @@ class Attention(Op):
         rows, cache, starts = [], self.cache, run.batch.starts
         sinks = self.sinks.read() if self.sinks else np.full(cache.heads * self.group, -np.inf, np.float32)
         for row, query in enumerate(run[self.queries]):
-            last = row if self.causal else starts[starts > row][0] - 1
-            keys, values = np.array([run.cached[cache, place] for place in run.places(cache, last)]).transpose(
-                1, 2, 0, 3
-            )
+            later = 0 if self.causal else min(starts[starts > row][0] - row, cache.window or 2**31) - 1
+            places = run.places(cache, row, later)
+            keys, values = np.array([run.cached[cache, place] for place in places]).transpose(1, 2, 0, 3)
             scores = query.reshape(cache.heads, -1, cache.dim) @ keys.transpose(0, 2, 1) * np.float32(self.scale)
             weights = softmax(np.concatenate([scores, sinks.reshape(cache.heads, -1, 1)], axis=-1))
             rows.append((weights[..., :-1] @ values).ravel())

@@ -10,6 +10,7 @@ from firstlight.ir.values import Value
 def _with_borrowed_caches(ops: list[Op], start: int, end: int) -> list[Op]:
     """A stage that reads the cache of an earlier one writes a copy of its own."""
     read = {op.cache for op in ops[start:end] if isinstance(op, Attention)}
+    read -= {op.cache for op in ops[start:end] if isinstance(op, WriteCache)}
     return [op for op in ops[:start] if isinstance(op, WriteCache) and op.cache in read] + ops[start:end]
 
 
@@ -26,4 +27,5 @@ def stage_of(program: Program, cuts: Sequence[int], stage: int) -> Program:
 
     ops = [*map(Receive, crossing(stage)), *stages[stage], *map(Send, crossing(stage + 1))]
     read = {value for op in ops for value in op.reads}
-    return Program(ops, {name: value for name, value in program.inputs.items() if value in read}, program.outputs)
+    inputs = {name: value for name, value in program.inputs.items() if value in read}
+    return Program(ops, inputs, program.outputs if stage == len(cuts) else {})

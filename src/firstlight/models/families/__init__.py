@@ -1,6 +1,7 @@
 """The families, a file each. A file defines `Network`, and is imported only when a model needs it."""
 
 import importlib
+import re
 
 from firstlight.checkpoint.config import Config
 from firstlight.errors import Cause, StartError
@@ -32,8 +33,13 @@ FAMILIES = [
     ("deepseek_v3", {"KimiK25ForConditionalGeneration": "kimi_k25", "Kimi_K25ForConditionalGeneration": "kimi_k25"}),
     ("deepseek_v32", {"DeepseekV32ForCausalLM": "deepseek_v32", "GlmMoeDsaForCausalLM": "glm_moe_dsa"}),
     ("deepseek_v4", {"DeepseekV4ForCausalLM": "deepseek_v4"}),
+    ("bert", {"BertModel": "bert", "RobertaModel": "roberta", "XLMRobertaModel": "xlm-roberta"}),
+    ("bert", {"CamembertModel": "camembert"}),
+    ("modernbert", {"ModernBertModel": "modernbert"}),
 ]
-
+POOLING_FAMILIES = ("bert", "modernbert", "llama", "qwen3", "qwen3_5", "gemma3")
+# The same network with another head, or with none.
+_POOLING_ENDING = re.compile(r"(Text)?(Bidirectional)?(Model|ForSequenceClassification|ForMaskedLM|ForPreTraining)$")
 
 _FILES = {architecture: file for file, types in FAMILIES for architecture in types}
 
@@ -41,11 +47,20 @@ _FILES = {architecture: file for file, types in FAMILIES for architecture in typ
 def _architecture(config: Config) -> str | None:
     named, model_type = config.optional("architectures", list[str]) or [], config.get("model_type", "")
     by_type = [architecture for _, types in FAMILIES for architecture, own in types.items() if own == model_type]
-    return next((architecture for architecture in named or by_type if architecture in _FILES), None)
+    stems = [name[: found.start()] for name in named if (found := _POOLING_ENDING.search(name))]
+    relatives = [stem + ending for stem in stems for ending in ("ForCausalLM", "ForConditionalGeneration", "Model")]
+    return next((architecture for architecture in [*(named or by_type), *relatives] if architecture in _FILES), None)
 
 
 def has_family(config: Config) -> bool:
     return _architecture(config) is not None
+
+
+def check_pools(config: Config) -> None:
+    if _FILES.get(_architecture(config) or "") not in POOLING_FAMILIES:
+        message = f"firstlight does not embed or score with this model's architecture: {architecture_title(config)}."
+        known = "BERT, RoBERTa, XLM-RoBERTa, ModernBERT, Qwen2, Qwen3, Qwen3.5, Llama, Mistral or Gemma 3"
+        raise StartError(Cause.ARCHITECTURE_UNSUPPORTED, message, f"choose a model that is built on {known}")
 
 
 def architecture_title(config: Config) -> str:

@@ -29,7 +29,6 @@ class Network(Decoder):
         super().__init__(architecture, whole)
         config = self.config
         config.require("attn_logit_softcapping")
-        config.require("use_bidirectional_attention", False)
         config.require("per_layer_config", {})
         self.types = self.layer_types(SLIDING, config.count("sliding_window_pattern", 6))
         self.queries, self.keys = read_heads(config)
@@ -58,6 +57,11 @@ class Network(Decoder):
             x = x + self.norm(layer.post_feedforward_layernorm, fed)
         cap = self.config.optional("final_logit_softcapping", float)
         return softcap(self.logits(model, self.norm(model.norm, x)), cap)
+
+    def window(self, layer_type: str) -> int:
+        """EmbeddingGemma's reaches half as far, to both sides."""
+        whole = super().window(layer_type)
+        return whole // 2 + 1 if whole and self.config.get("use_bidirectional_attention", False) else whole
 
     def attention(self, attention: Module, x: Tensor, kind: str) -> Tensor:
         q = self.norm(attention.q_norm, linear(attention.q_proj, x, self.queries, self.bias))

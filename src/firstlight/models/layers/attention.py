@@ -42,6 +42,7 @@ def attend(
 ) -> Tensor:
     """The scale is one over the root of the head's size, unless it is given. There is a sink for each head."""
     builder, size = queries.builder, queries.head_size
+    causal = causal and builder.causal
     if sinks and queries.split:
         sinks = sinks.part(queries.split.own(builder.rank, builder.ranks))
     rounded = builder.product_input(queries.value)

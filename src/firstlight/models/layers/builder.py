@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from firstlight.ir import ops
 from firstlight.ir.program import Program
 from firstlight.ir.values import Value
 from firstlight.ir.weights import Matrix, Vector
+from firstlight.models.layers.positions import LearnedPositions
 from firstlight.models.layers.rotary import QueryScale, Rotary
 from firstlight.models.layers.sharding import Split
 
@@ -22,6 +24,9 @@ class Builder:
         self.program = Program([])
         self.rounds_head = False  # the output layer too, which only a draft can afford
         self.shows_hidden = False  # the final hidden states are an output, for an MTP layer
+        self.pooled_rows: Literal["selected", "all"] | None = None  # of hidden states, which take the logits' place
+        self.causal = True
+        self.learned_positions: LearnedPositions | None = None
         self.picture_levels = 0  # how many sets of features a picture brings
         self.layer_starts: list[int] = []  # the index of each layer's first op
         self.splits: dict[Split, None] = {}  # every way in which the model shares columns among ranks

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from firstlight.checkpoint.config import Config
+from firstlight.checkpoint.pooler import LAST
 from firstlight.ir import ops
 from firstlight.ir.state import FULL
 from firstlight.ir.values import Value
 from firstlight.ir.weights import Encoding, Matrix, Projection
 from firstlight.models.layers.builder import Builder, Module
+from firstlight.models.layers.head import Head, dense
 from firstlight.models.layers.linear import embedding, product
 from firstlight.models.layers.sharding import Features
 from firstlight.models.layers.tensor import Tensor
@@ -32,6 +34,9 @@ class Decoder(ABC):
     norm_offset: float = 0  # added to the weights of its norms
     positions: int  # the longest sequence that it takes
     vision: Vision | None = None
+    generates = True  # an encoder does not
+    has_rope = True  # without it, there is nothing beyond its positions
+    other_heads: tuple[str, ...] = ("lm_head", "language_model.lm_head", "score", "cls.output")  # unused, if it pools
 
     def __init__(self, architecture: str, whole: Config) -> None:
         self.architecture, self.is_multimodal = architecture, bool(whole.values.get("vision_config"))
@@ -92,10 +97,17 @@ class Decoder(ABC):
         return matrix.as_fp8() if builder.rounds_head and matrix.encoding is Encoding.FLOAT else matrix
 
     def logits(self, model: Module, x: Tensor) -> Tensor:
-        """The output layer, for the rows that need it."""
+        """The output layer, for the rows that need it. A model that pools ends here, with its hidden states."""
+        if model.builder.pooled_rows:
+            model.builder.program.outputs[HIDDEN] = (x if model.builder.pooled_rows == "all" else x.selected()).value
+            return x
         if model.builder.shows_hidden:
             model.builder.program.outputs[HIDDEN] = x.value
         return product(x.selected(), Projection((self.head(model),)), Features(self.vocabulary))
+
+    def classifier(self, model: Module, labels: int) -> Head:
+        """The head of its model ForSequenceClassification."""
+        return Head(LAST, [dense(Module(model.builder, "score"), self.hidden, labels, bias=False)])
 
     def language_model(self, builder: Builder) -> Module:
         found = (name for name in PREFIXES if builder.weights.has(f"{name}.embed_tokens.weight"))
@@ -105,6 +117,8 @@ class Decoder(ABC):
         for name in self.skipped:
             Module(builder, name).skip()
         logits = self.forward(self.language_model(builder)).value
+        if builder.pooled_rows:
+            return
         if builder.ranks > 1:
             widths = tuple(len(Features(self.vocabulary).own(rank, builder.ranks)) for rank in range(builder.ranks))
             own, logits = logits, Value(self.vocabulary, selected=True)
