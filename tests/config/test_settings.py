@@ -74,7 +74,9 @@ def test_booleans_and_lengths():
         ("m --enable-lora", "no LoRA support"),
         ("m --load-format dummy", "--load-format must be auto or gguf, not 'dummy'"),
         ("m --num-gpus 2 --omni --usp 2", "vLLM-Omni"),
-        ("m --task embed", "does not embed, classify or score"),
+        ("m --task transcription", "auto, generate or pooling"),
+        ("m --pooler-config.task token_embed", "whose task is embed or classify"),
+        ("m --pooler-config.enable_chunked_processing true", "only these keys: task, pooling_type"),
         ("m --quantization-config.linear mxfp8", "can only apply --quantization fp8"),
         ("m --quantization-config.moe.weight mxfp4 --quantization-config.moe.activation mxfp8", "can only apply"),
         ("m --structured-outputs-config.enable_in_reasoning true", "enable_in_reasoning is not supported"),
@@ -95,7 +97,7 @@ def test_mistakes_are_named(line, words):
 def test_harmless_settings_are_collected_for_one_notice(monkeypatch):
     monkeypatch.setenv("VLLM_USE_V1", "1")
     monkeypatch.setenv("VLLM_APIKEY", "k")
-    settings = parse("m --swap-space 4 -O3 --no-enable-lora --convert none --cpu-offload-gb 0.0 --cuda-graph-sizes 1 2")
+    settings = parse("m --swap-space 4 -O3 --no-enable-lora --no-mm-encoder-only --cpu-offload-gb 0.0 --cuda-graph-sizes 1 2")
     assert settings.without_effect[:3] == ("VLLM_APIKEY (did you mean VLLM_API_KEY?)", "VLLM_USE_V1", "--swap-space")
     assert len(settings.without_effect) == 8
 

@@ -7,6 +7,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
+from support import encoders
 from support.gguf_files import write_gguf
 from support.servers import mock_site, run, serving
 
@@ -86,11 +87,23 @@ def test_which_small_files_are_downloaded(files, tmp_path, trusts):
 
 
 @pytest.mark.slow
-def test_an_embedding_model_is_refused_before_its_weights_are_fetched(files, tmp_path):
-    with mirror(files | {"modules.json": b'[{"type": "sentence_transformers.models.Pooling"}]'}) as (url, asked):
+def test_an_embedding_model_of_another_kind_is_refused_before_its_weights_are_fetched(files, tmp_path):
+    with mirror(files | {"modules.json": b'[{"type": "sentence_transformers.SpladePooling"}]'}) as (url, asked):
         result = run("serve", "owner/tiny", "--port", "0", env=environment(tmp_path, HF_ENDPOINT=url))
-    assert "This is an embedding model" in result.stderr
+    assert "modules.json has the steps SpladePooling" in result.stderr
     assert not any(path.endswith(".safetensors") for path in asked)
+
+
+@pytest.mark.slow
+def test_an_embedding_models_subfolders_are_fetched_and_then_cached(tmp_path):
+    folder = encoders.write_encoder(tmp_path / "model", "bert")
+    encoders.write_modules(folder, {"pooling_mode": "max"}, dense=[(40, "Tanh")])
+    files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    with mirror(files | {"onnx/config.json": b"{}", "onnx/model.safetensors": b"0"}) as (url, asked):
+        for more in ({}, {"HF_HUB_OFFLINE": "1"}):
+            with serving("owner/tiny", env=environment(tmp_path, HF_ENDPOINT=url, **more)) as server:
+                assert "max pooling, 40 dimensions" in server.log
+    assert not any("onnx" in path for path in asked)
 
 
 @pytest.mark.slow

@@ -62,8 +62,8 @@ def _activation(folder: Path, config: Config, labels: int) -> Activation:
     """For one label, as sentence-transformers chooses; for several, as vLLM does."""
     declared = sentence_files.declared_activation(folder, config)
     problems: dict[str, Activation] = {"regression": "identity", "multi_label_classification": "sigmoid"}
-    problems["single_label_classification"] = usual = "sigmoid" if labels == 1 else "softmax"
-    implied = problems.get(config.get("problem_type", ""))
+    usual: Activation = "sigmoid" if labels == 1 else "softmax"
+    implied = (problems | {"single_label_classification": usual}).get(config.get("problem_type", ""))
     return (declared or implied if labels == 1 else implied or declared) or usual
 
 

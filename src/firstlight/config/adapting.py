@@ -15,7 +15,6 @@ SMALL_CACHES = re.compile(r"fp8_e5m2|(nv|mx)?fp4\w*|int4\w*|turboquant\w*")  # n
 SCALED_CACHES = re.compile(r"(int8|fp8)_per_token_head")  # these are
 # For docs/vllm-compatibility.md.
 DESCRIPTIONS = {
-    "--task": "`embed`, `classify` and `score` are read as `--runner pooling`, with that `--convert`.",
     "--load-format": f"With {', '.join(OTHER_LOADERS)}, the checkpoint's usual safetensors files are read.",
     "--data-parallel-rank, --data-parallel-external-lb": "This server runs one replica, for your own load balancer.",
     "--data-parallel-size-local": "Without Ray, this server runs that many replicas.",
