@@ -1,0 +1,161 @@
+"""Texts, token ids, conversations and pairs become prompts, as sentence-transformers would tokenize them."""
+
+import itertools
+import math
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any
+
+from firstlight.config.pooling import Pooling
+from firstlight.errors import RequestError
+from firstlight.frontend.intake import Intake
+from firstlight.frontend.messages import normalize, picture_sources
+from firstlight.frontend.pooling.notices import warn_once
+from firstlight.frontend.pooling.options import InputOptions
+from firstlight.frontend.pooling.pair_template import DOCUMENT, QUERY, PairTemplate
+from firstlight.frontend.pooling.pieces import Frame, TextReader, frame_of, longest_first
+from firstlight.frontend.request import Prompt
+from firstlight.frontend.turns import checkpoint
+
+OWN_IDS = (
+    "Token ids must come from this model's own tokenizer. LangChain's OpenAIEmbeddings sends those of OpenAI's, "
+    "unless it is given check_embedding_ctx_length=False."
+)
+MARKS = re.compile(f"{QUERY}|{DOCUMENT}")
+TokenPair = tuple[list[int], list[int]]
+
+
+class PromptMaker:
+    """For one call. `name` is what errors call its inputs."""
+
+    def __init__(self, intake: Intake, pooling: Pooling, options: InputOptions, name: str) -> None:
+        options.check(intake.context)
+        self._intake, self._tokenizer, self._options, self._name = intake, intake.tokenizer, options, name
+        keep = options.truncate_prompt_tokens
+        self._most = intake.context if keep is None or keep == -1 else int(keep)
+        self._may_cut = keep is not None or options.max_tokens_per_doc > 0
+        keeps_end = (options.truncation_side or self._tokenizer.settings.get("truncation_side")) == "left"
+        self._reader = TextReader(self._tokenizer, pooling.lower_case, self._most, keeps_end)
+        self._instruction, self._padding = options.instruction(pooling), pooling.padding
+
+    def texts(self, texts: Sequence[str], most_each: int = 0, first_index: int = 0) -> Iterator[Prompt]:
+        frame = frame_of(self._tokenizer, False, self._options.add_special_tokens is not False)
+        texts = [self._instruction + text for text in texts] if self._instruction else texts
+        unpooled = len(frame.before) + len(next(self._reader.read([self._instruction]))) if self._instruction else 0
+        for index, (text, tokens) in enumerate(zip(texts, self._reader.read(texts), strict=True), first_index):
+            tokens = self._fit(frame, self._reader.cut(tokens, most_each) if most_each else tokens, index, text)
+            yield Prompt(tokens, text, unpooled=min(unpooled, len(tokens) - 1))
+
+    def token_ids(self, tokens: Sequence[Any], index: int) -> Prompt:
+        """They are used as they are. Special tokens at their ends survive truncation."""
+        checkpoint()
+        if self._options.prompt_name is not None and self._instruction:
+            raise RequestError("A named prompt is put before text, and these inputs are token ids.", "prompt_name")
+        if not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, tokens))):
+            raise RequestError(f"{self._name}[{index}] must be text or a list of token ids.", self._name)
+        ids, size = list(map(int, tokens)), self._intake.vocabulary
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < size:
+                outside = f"{self._name}[{index}] has the token id {token}, which is out of vocabulary"
+                raise RequestError(f"{outside} (0 to {size - 1}). {OWN_IDS}", self._name)
+        frame = frame_of(self._tokenizer, False)
+        start, end = len(frame.before), len(ids) - len(frame.after)
+        if start <= end and ids[:start] == frame.before and ids[end:] == frame.after:
+            return Prompt(self._fit(frame, ids[start:end], index))
+        if self._options.add_special_tokens is not False:
+            warn_once(f"A request had token ids without the special tokens that this model expects. {OWN_IDS}")
+        return Prompt(self._fit(Frame([], [], []), ids, index))
+
+    def conversation(self, messages: Any, index: int) -> Prompt:
+        options, messages = self._options, normalize(messages)
+        if picture_sources(messages):
+            raise RequestError("This model takes text alone, and no pictures.", "messages")
+        if not self._intake.template.source():
+            raise RequestError(
+                "This model has no chat template: send text as input, or pass --chat-template.", "messages"
+            )
+        if self._instruction and options.prompt_name is not None:
+            messages = [{"role": "system", "content": self._instruction}, *messages]
+        text = self._intake.template.render(
+            messages,
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+            variables=options.chat_template_kwargs,
+        )
+        frame = frame_of(self._tokenizer, False, bool(options.add_special_tokens))
+        return Prompt(self._fit(frame, next(self._reader.read([text])), index, text), text)
+
+    def pairs(self, queries: Sequence[str], documents: Sequence[str]) -> Iterator[Prompt]:
+        """One query stands for as many as there are documents. The tokenizer's own template joins them."""
+        frame = frame_of(self._tokenizer, True, self._options.add_special_tokens is not False)
+        queries = [self._instruction + query for query in queries]
+        firsts = self._reader.read(queries)
+        for index, second in enumerate(self._reader.read(documents)):
+            if index < len(queries):
+                query, first = queries[index], next(firsts)
+            kept, second = self._fit_pair(frame.size, (first, second), index, query, documents[index])
+            start = 0 if frame.second_text is None else len(frame.before) + len(kept) + frame.second_text
+            tokens = self._checked([*frame.before, *kept, *frame.between, *second, *frame.after], index)
+            yield Prompt(tokens, second_text=start if start < len(tokens) else 0)
+
+    def laid_out(self, template: PairTemplate, query: str, document: str, index: int) -> Prompt:
+        """The whole text is tokenized at once, as in training, and only then are the two shortened."""
+        options, reader = self._options, self._reader
+        if not (options.max_tokens_per_query or options.max_tokens_per_doc):
+            text = template.render(query, document)
+            if len(tokens := self._encode(text, self._most)) <= self._most:
+                return Prompt(self._checked(tokens, index), text)
+        outline, query, document = template.outline(query, document)
+        fillings = {QUERY: reader.needed_part(query), DOCUMENT: reader.needed_part(document)}
+        tokens, spans = self._encode(MARKS.sub(lambda mark: fillings[mark[0]], outline)), []
+        for mark, filling in fillings.items():
+            head = MARKS.sub(lambda mark: fillings[mark[0]], outline[: outline.index(mark)])
+            spans.append(slice(self._tokens_of_start(head, tokens), self._tokens_of_start(head + filling, tokens)))
+        pair = tokens[spans[0]], tokens[spans[1]]
+        kept = self._fit_pair(len(tokens) - sum(map(len, pair)), pair, index, query, document)
+        for span, part in sorted(zip(spans, kept, strict=True), key=lambda item: -item[0].start):
+            tokens[span] = part
+        return Prompt(self._checked(tokens, index))
+
+    def _encode(self, text: str, most: float = math.inf) -> list[int]:
+        return self._tokenizer.encode(self._reader.lowered(text), bool(self._options.add_special_tokens), most)
+
+    def _tokens_of_start(self, start: str, tokens: list[int]) -> int:
+        """How many of a text's tokens lie wholly within its start."""
+        return sum(itertools.takewhile(bool, map(operator.eq, self._encode(start), tokens)))
+
+    def _fit(self, frame: Frame, tokens: list[int], index: int, *texts: str) -> list[int]:
+        if frame.size + len(tokens) > self._most:
+            tokens = self._reader.cut(tokens, self._room(frame.size, len(tokens), index, texts))
+        return self._checked([*frame.before, *tokens, *frame.after], index)
+
+    def _fit_pair(self, fixed: int, pair: TokenPair, index: int, *texts: str) -> TokenPair:
+        limits = self._options.max_tokens_per_query, self._options.max_tokens_per_doc
+        counts = [min(len(tokens), most or len(tokens)) for tokens, most in zip(pair, limits, strict=True)]
+        if fixed + sum(counts) > self._most:
+            counts = list(longest_first(counts[0], counts[1], self._room(fixed, sum(counts), index, texts)))
+        return self._reader.cut(pair[0], counts[0]), self._reader.cut(pair[1], counts[1])
+
+    def _room(self, fixed: int, counted: int, index: int, texts: Sequence[str]) -> int:
+        """The tokens that are left for the caller's text in an input that is too long, if it may be cut."""
+        if not self._may_cut:
+            count = self._reader.count(fixed, texts) if texts else str(fixed + counted)
+            count = f"at least {fixed + counted}" if self._options.max_tokens_per_query else count
+            subject = f"{self._name}[{index}]{', with its query,' * (len(texts) == 2)}"
+            limit = f"This model's maximum context length is {self._most} tokens, but {subject} has {count}."
+            advice = "Please reduce the length of the input prompt, or set truncate_prompt_tokens to -1 to have it cut."
+            raise RequestError(f"{limit} {advice}", self._name)
+        if fixed >= self._most:
+            message = f"A limit of {self._most} tokens leaves none for the text: the model puts {fixed} around it."
+            raise RequestError(message, "truncate_prompt_tokens")
+        return self._most - fixed
+
+    def _checked(self, tokens: list[int], index: int) -> list[int]:
+        if not tokens:
+            raise RequestError(f"{self._name}[{index}] is empty.", self._name)
+        self._intake.check_tokens(tokens, self._name)
+        while len(tokens) > 1 and tokens[-1] == self._padding:
+            tokens.pop()
+        return tokens
