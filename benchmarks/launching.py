@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import psutil
@@ -37,9 +37,13 @@ def firstlight_command(model: str, *flags: str) -> str:
     return shlex.join(words) + " --port {port}"
 
 
+def _first_token(client: Client) -> object:
+    return client.complete(NAME, 4, 1)
+
+
 @contextlib.contextmanager
-def launched(command: str) -> Iterator[Launched]:
-    """The command must serve a model named m on 127.0.0.1:{port}."""
+def launched(command: str, ask: Callable[[Client], object] = _first_token) -> Iterator[Launched]:
+    """The command must serve a model named m on 127.0.0.1:{port}. It is ready once `ask` raises no EngineError."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words = [os.path.expanduser(word) for word in shlex.split(command.replace("{port}", str(port)))]
@@ -49,7 +53,7 @@ def launched(command: str) -> Iterator[Launched]:
         try:
             while True:
                 with contextlib.suppress(EngineError):
-                    client.complete(NAME, 4, 1)
+                    ask(client)
                     break
                 if process.poll() is not None or time.perf_counter() - began > START_SECONDS:
                     log.seek(0)

@@ -97,7 +97,9 @@ def test_mistakes_are_named(line, words):
 def test_harmless_settings_are_collected_for_one_notice(monkeypatch):
     monkeypatch.setenv("VLLM_USE_V1", "1")
     monkeypatch.setenv("VLLM_APIKEY", "k")
-    settings = parse("m --swap-space 4 -O3 --no-enable-lora --no-mm-encoder-only --cpu-offload-gb 0.0 --cuda-graph-sizes 1 2")
+    settings = parse(
+        "m --swap-space 4 -O3 --no-enable-lora --no-mm-encoder-only --cpu-offload-gb 0.0 --cuda-graph-sizes 1 2"
+    )
     assert settings.without_effect[:3] == ("VLLM_APIKEY (did you mean VLLM_API_KEY?)", "VLLM_USE_V1", "--swap-space")
     assert len(settings.without_effect) == 8
 
