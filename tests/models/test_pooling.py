@@ -10,7 +10,7 @@ from firstlight.frontend.request import Prompt
 from support import checkpoints
 from support.accuracy import BOUND, random_prompts
 from support.encoders import Pooled, write_encoder, write_modules
-from support.gguf_files import write_gguf
+from support.gguf_files import with_tensors, write_gguf
 from support.kernels import ALL, NATIVE, quick_only
 
 PROMPTS = random_prompts([1, 5, 70, 600, *range(9, 60, 4)])
@@ -19,6 +19,7 @@ EMBEDDERS = {
     "bert": ("bert", "mean", {}),
     "bert cls": ("bert", "cls", {}),
     "xlm-roberta": ("xlm-roberta", "cls", {}),
+    "distilbert": ("distilbert", "mean", {}),
     "roberta": ("roberta", "mean", {}),
     "modernbert": ("modernbert", "mean", {}),
     "modernbert with biases": ("modernbert", "cls", dict.fromkeys(("norm_bias", "mlp_bias", "attention_bias"), True)),
@@ -112,6 +113,7 @@ def test_short_prompts_do_not_fill_a_step_that_a_long_one_may(embedder):
     [
         ("bert", {}),
         pytest.param("xlm-roberta", {}, marks=pytest.mark.slow),
+        pytest.param("distilbert", {}, marks=pytest.mark.slow),
         pytest.param("modernbert", {"classifier_pooling": "mean"}, marks=pytest.mark.slow),
         pytest.param("modernbert", {"classifier_bias": True, "norm_bias": True}, marks=pytest.mark.slow),
         pytest.param("qwen3", {}, marks=pytest.mark.slow),
@@ -141,6 +143,19 @@ def test_a_language_model_reranks_by_its_logits_for_no_and_yes(tmp_path, tied):
     vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
     check(pooled(PROMPTS), *answers_of(folder, vocabulary["n"], vocabulary["y"]))
     assert (pooled.pooling.title, pooled.pooling.activation) == ("a reranker", "sigmoid")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_gguf_reranker(tiny, tmp_path, converted):
+    """llama.cpp's converter keeps the two rows of the output layer apart, and drops the rest."""
+    file, reference = write_gguf(tiny, tmp_path, "qwen3", metadata={"qwen3.pooling_type": 4})
+    no, yes = (json.loads((tiny / "tokenizer.json").read_text())["model"]["vocab"][word] for word in "ny")
+    if converted:
+        rows = checkpoints.read_tensors(reference)["lm_head.weight"][[yes, no]].float().numpy()
+        file = with_tensors(file, tmp_path / "converted.gguf", {"cls.output.weight": rows, "output.weight": None})
+    pooled = Pooled(file, activation_dtype="bfloat16", hf_overrides={"classifier_from_token": ["n", "y"]})
+    check(pooled(PROMPTS), *answers_of(reference, no, yes))
 
 
 @pytest.mark.slow

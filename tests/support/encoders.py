@@ -24,6 +24,7 @@ SHAPE = {
 }
 DECODER = {"num_key_value_heads": 2, "head_dim": 32}
 OWN = {
+    "distilbert": {"hidden_dim": 208},
     "xlm-roberta": {"type_vocab_size": 1},
     "modernbert": {"local_attention": 40, "num_hidden_layers": 4, "cls_token_id": 0, "sep_token_id": 2},
     "gemma3_text": DECODER
@@ -54,7 +55,7 @@ def write_modules(folder, pooling, dense=(), normalize=False):
     """sentence-transformers' files. A dense layer is its width and its activation."""
     from safetensors.numpy import save_file
 
-    width, random = json.loads((folder / "config.json").read_text())["hidden_size"], np.random.default_rng(0)
+    width, random = SHAPE["hidden_size"], np.random.default_rng(0)
     steps = [("Pooling", {"word_embedding_dimension": width} | pooling, None)]
     for outputs, function in dense:
         config = {"in_features": width, "out_features": outputs, "activation_function": f"torch.nn.{function}"}

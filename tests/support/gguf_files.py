@@ -344,3 +344,28 @@ def write_gguf(source, folder, architecture, types=MIX, metadata=None, early=Fal
         _write_tower(path.with_name("mmproj-F32.gguf"), config, tower)
     metadata = _metadata(config, architecture, early) | vocabulary_metadata(source) | (metadata or {})
     return write_file(path, architecture, metadata, converter.stored, **options), exact
+
+
+def with_tensors(source, path, changes):
+    """A copy with these float32 tensors added, or left out where they are None."""
+    import gguf
+
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            writer.add_key_value(name, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        if tensor.name not in changes:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    for name, values in changes.items():
+        if values is not None:
+            writer.add_tensor(name, values)
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    return path

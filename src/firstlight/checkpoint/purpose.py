@@ -13,7 +13,7 @@ from firstlight.config.pooling import Activation, Pooling
 from firstlight.config.settings import Settings
 from firstlight.errors import Cause, StartError
 
-ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "modernbert")  # by model_type
+ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "modernbert")  # by model_type
 GGUF_MODES, GGUF_RANK = {1: MEAN, 2: CLS, 3: LAST}, 4
 NO_AND_YES = ("no", "yes")
 EMBEDS, CLASSIFIES = Pooler(Pooling("embed", 0)), Pooler(Pooling("classify", 0))
@@ -67,11 +67,16 @@ def _activation(folder: Path, config: Config, labels: int) -> Activation:
     return (declared or implied if labels == 1 else implied or declared) or usual
 
 
-def _classifier(pooler: Pooler, folder: Path, config: Config, has_head: bool) -> Pooler:
-    """A language model has no head for this, and scores by its logits for "no" and "yes"."""
+def _answer_words(config: Config) -> tuple[str, ...]:
     words = tuple(config.optional("classifier_from_token", list[str]) or ())
     if len(words) > 2 or config.get("method", "from_2_way_softmax") != "from_2_way_softmax":
         raise config.unsupported("classifier_from_token", 'a pair such as ["no", "yes"], with from_2_way_softmax')
+    return words
+
+
+def _classifier(pooler: Pooler, folder: Path, config: Config, has_head: bool) -> Pooler:
+    """A language model has no head for this, and scores by its logits for "no" and "yes"."""
+    words = _answer_words(config)
     labels: tuple[str, ...] = ()
     if pooler.dense:
         count = pooler.dense[-1].outputs
@@ -170,7 +175,8 @@ def read_gguf_pooler(header: Header, config: Config, settings: Settings) -> Pool
     if not _pools(settings, None, kind > 0):
         return None
     if (_asked_task(settings) or ("classify" if kind == GGUF_RANK else "embed")) == "classify":
-        return _overridden(Pooler(Pooling("classify", 1, activation="sigmoid"), answer_words=NO_AND_YES), settings)
+        scores = Pooling("classify", 1, activation="sigmoid")
+        return _overridden(Pooler(scores, answer_words=_answer_words(config) or NO_AND_YES), settings)
     # The file does not say whether vectors are normalized. llama.cpp's server does that.
     declared = Pooler(Pooling("embed", 0, True), (GGUF_MODES[kind],)) if kind in GGUF_MODES else EMBEDS
     return _overridden(_embedder(declared, config, settings), settings)

@@ -35,9 +35,10 @@ FAMILIES = [
     ("deepseek_v4", {"DeepseekV4ForCausalLM": "deepseek_v4"}),
     ("bert", {"BertModel": "bert", "RobertaModel": "roberta", "XLMRobertaModel": "xlm-roberta"}),
     ("bert", {"CamembertModel": "camembert"}),
+    ("distilbert", {"DistilBertModel": "distilbert"}),
     ("modernbert", {"ModernBertModel": "modernbert"}),
 ]
-POOLING_FAMILIES = ("bert", "modernbert", "llama", "qwen3", "qwen3_5", "gemma3")
+POOLING_FAMILIES = ("bert", "distilbert", "modernbert", "llama", "qwen3", "qwen3_5", "gemma3")
 # The same network with another head, or with none.
 _POOLING_ENDING = re.compile(r"(Text)?(Bidirectional)?(Model|ForSequenceClassification|ForMaskedLM|ForPreTraining)$")
 
@@ -59,7 +60,7 @@ def has_family(config: Config) -> bool:
 def check_pools(config: Config) -> None:
     if _FILES.get(_architecture(config) or "") not in POOLING_FAMILIES:
         message = f"firstlight does not embed or score with this model's architecture: {architecture_title(config)}."
-        known = "BERT, RoBERTa, XLM-RoBERTa, ModernBERT, Qwen2, Qwen3, Qwen3.5, Llama, Mistral or Gemma 3"
+        known = "BERT, DistilBERT, RoBERTa, XLM-RoBERTa, ModernBERT, Qwen2, Qwen3, Qwen3.5, Llama, Mistral or Gemma 3"
         raise StartError(Cause.ARCHITECTURE_UNSUPPORTED, message, f"choose a model that is built on {known}")
 
 

@@ -4,6 +4,7 @@ from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.pooler import CLS
 from firstlight.ir.activations import Activation, Function
 from firstlight.ir.state import KvCache
+from firstlight.ir.weights import Matrix
 from firstlight.models.layers.attention import attend, read_heads, write_cache
 from firstlight.models.layers.builder import Builder, Module
 from firstlight.models.layers.decoder import Decoder
@@ -14,17 +15,18 @@ from firstlight.models.layers.positions import POSITIONS, LearnedPositions
 from firstlight.models.layers.sharding import Features
 from firstlight.models.layers.tensor import Tensor
 
-PREFIXES = ("", "bert", "roberta")
+PREFIXES = ("", "bert", "roberta", "distilbert")
 
 
 class Network(Decoder):
     defaults = {"type_vocab_size": 2, "max_position_embeddings": 512}
     generates = has_rope = False
-    other_heads = ("cls", "lm_head", "classifier", "pooler", "bert.pooler", "roberta.pooler")
+    has_types = True
+    other_heads: tuple[str, ...] = ("cls", "lm_head", "classifier", "pooler", "bert.pooler", "roberta.pooler")
 
     def __init__(self, architecture: str, whole: Config) -> None:
         super().__init__(architecture, whole)
-        config, self.is_bert = self.config, architecture == "BertModel"
+        config, self.is_bert = self.config, architecture.endswith("BertModel")
         config.require("position_embedding_type", "absolute")
         config.require("is_decoder", False)
         self.eps, self.function = config.positive("layer_norm_eps", 1e-12), read_function(config, "hidden_act", "gelu")
@@ -44,11 +46,12 @@ class Network(Decoder):
 
     def embed(self, model: Module) -> Tensor:
         builder, tables = model.builder, model.embeddings
-        sizes = {"position_embeddings": "max_position_embeddings", "token_type_embeddings": "type_vocab_size"}
-        positions, types = (
-            builder.weights.table(tables[name].weight.path, self.config.count(key), self.hidden)
-            for name, key in sizes.items()
-        )
+
+        def table(module: Module, rows: str) -> Matrix:
+            return builder.weights.table(module.weight.path, self.config.count(rows), self.hidden)
+
+        positions = table(tables.position_embeddings, "max_position_embeddings")
+        types = table(tables.token_type_embeddings, "type_vocab_size") if self.has_types else None
         for buffer in (tables.position_ids, tables.token_type_ids):  # older versions saved these
             builder.weights.dismiss(buffer.path)
         builder.learned_positions = LearnedPositions(positions, types, self.padding)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from firstlight.ir.activations import IDENTITY, Activation
+from firstlight.ir.activations import IDENTITY
 from firstlight.ir.floats import Array
 from firstlight.ir.ops.norm import rms_norm
 from firstlight.ir.weights import Matrix, Vector
@@ -24,7 +24,7 @@ class HeadLayer(Protocol):
 class Dense:
     matrix: Matrix
     bias: Vector | None = None
-    activation: Activation = IDENTITY
+    activation: Apply = IDENTITY
 
     def load(self) -> Apply:
         weights, bias = self.matrix.dequantize(), self.bias.read() if self.bias else 0
@@ -49,6 +49,6 @@ class Head:
     layers: list[HeadLayer]
 
 
-def dense(module: Module, inputs: int, outputs: int, bias: bool = True, activation: Activation = IDENTITY) -> Dense:
+def dense(module: Module, inputs: int, outputs: int, bias: bool = True, activation: Apply = IDENTITY) -> Dense:
     matrix = module.builder.weights.linear(module.path, outputs, inputs)
     return Dense(matrix, module.bias.vector(outputs) if bias else None, activation)

@@ -17,13 +17,14 @@ class LearnedPositions:
     """They are looked up on the host, since the kernels know only tokens."""
 
     positions: Matrix
-    types: Matrix
+    types: Matrix | None
     padding: int | None = None  # RoBERTa counts from after this token's id, and does not count that token
 
     @cached_property
     def table(self) -> Array:
         """By type, and then by position."""
-        return self.types.dequantize()[:2, None] + self.positions.dequantize()
+        positions = self.positions.dequantize()[None]
+        return positions + self.types.dequantize()[:2, None] if self.types else positions
 
     def rows(self, batch: Batch) -> Array:
         """Of a batch of whole prompts."""
