@@ -140,3 +140,9 @@ def test_weights_without_an_output_layer_only_pool(tiny, tmp_path):
     with pytest.raises(StartError, match="saved without an output layer"):
         planned(folder, config)
     assert described(planned(folder, config, runner="pooling")) == "embed lasttoken normalized"
+
+
+def test_a_length_that_no_step_can_hold_is_the_fix(tmp_path):
+    with pytest.raises(StartError) as refusal:
+        planned(tmp_path, QWEN | {"is_causal": False, "max_position_embeddings": 2**30})
+    assert refusal.value.fixes[0].startswith("lower --max-model-len")

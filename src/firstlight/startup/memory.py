@@ -186,6 +186,10 @@ def _cache_budget(settings: Settings, target: Target, usage: Usage, demand: Dema
         if settings.model_impl == "transformers":
             is_long = settings.max_model_len and usage.working > usage.weights
             fix = "lower --max-model-len" if is_long else "choose a smaller model, or one that firstlight runs natively"
+        elif usage.working > usage.weights and not (
+            settings.enable_chunked_prefill or "enable-chunked-prefill" in settings.given
+        ):
+            fix = "lower --max-model-len, since this model reads each prompt in one step"
         elif usage.working > usage.weights:
             fix = "lower --max-num-batched-tokens, --max-num-seqs or any max_pixels, and keep chunked prefill on"
         raise _out_of_memory(settings, target, usage, least, fix)
