@@ -34,7 +34,7 @@ BAD_FIELDS = [
     ({"guided_json": {"description": "x" * limits.GRAMMAR_BYTES}}, "structured_outputs"),
     ({"guided_grammar": "root ::= missing"}, "structured_outputs"),
     ({"guided_regex": "a", "guided_choice": ["a"]}, "structured_outputs"),
-    ({"use_beam_search": True}, "use_beam_search"),
+    ({"use_beam_search": True, "min_tokens": 2}, "min_tokens"),
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "user", "content": 5}]}, "messages"),
     ({"messages": HELLO, "tool_choice": "required"}, "tool_choice"),

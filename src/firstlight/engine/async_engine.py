@@ -48,7 +48,7 @@ class OutputStream:
             earlier.extend(delta)
         self.generated += len(delta.tokens)
         if delta.timeline:
-            self.unfinished -= 1
+            self.unfinished -= 1 + delta.unfound
             self.timelines.append(delta.timeline)
         self.error = self.error or delta.error
         self._changed.set()
@@ -144,9 +144,10 @@ class AsyncEngine:
             raise self._refusal.with_traceback(None)
         most_sequences, most_tokens = self._settings.max_num_queued_reqs, self._settings.max_num_queued_tokens
         limit = f"{most_sequences:,} sequences or {most_tokens:,} prompt tokens"
-        if sequences > most_sequences or tokens > most_tokens:
-            raise RequestError(f"The request alone is above this server's limit of {limit}.", "n")
-        if self._sequences + sequences > most_sequences or self._tokens + tokens > most_tokens:
+        if (too_many := self._sequences + sequences > most_sequences) or self._tokens + tokens > most_tokens:
+            self.engines[0].stats.rejections["max_num_queued_reqs" if too_many else "max_num_queued_tokens"] += 1
+            if sequences > most_sequences or tokens > most_tokens:
+                raise RequestError(f"The request alone is above this server's limit of {limit}.", "n")
             raise RequestError(f"The queue is full: it holds {limit}. Try again shortly.", status=429)
         self._sequences, self._tokens = self._sequences + sequences, self._tokens + tokens
 

@@ -185,7 +185,6 @@ class Engine:
 
     def _update(self, chunks: list[Chunk], samples: Samples) -> list[Delta]:
         deltas, row, now = [], 0, time.monotonic()
-        self.stats.histograms["iteration_tokens_total"].observe(sum(len(chunk.tokens) for chunk in chunks))
         for chunk in chunks:
             generation = self._generations.get(chunk.sequence)  # none if it ended while the step was in flight
             if generation and chunk.wanted:
@@ -201,20 +200,20 @@ class Engine:
                 elif mask := generation.awaited:
                     self._new_masks.append(mask)
             row += chunk.wanted
+        self.stats.count_step()
         return deltas
 
     def _count(self, generation: Generation, chunk: Chunk, known: int, now: float) -> None:
         new, drafted = len(chunk.sequence.tokens) - known, chunk.start + len(chunk.tokens) - known
         if new or generation.finish_reason:
-            self.stats.count_tokens(generation.timeline, now, len(generation.request.prompt.tokens), new)
+            prompt, cached = len(generation.request.prompt.tokens), chunk.sequence.cached or 0
+            self.stats.count_tokens(generation.timeline, now, prompt, cached, new)
         if drafted > 0:
-            self.stats.drafts += 1
-            self.stats.draft_tokens += drafted
-            self.stats.accepted_tokens += max(0, new - 1)
+            self.stats.count_draft(drafted, max(0, new - 1))
 
     def _retire(self, generation: Generation) -> None:
-        prompt = len(generation.request.prompt.tokens)
-        self.stats.count_end(generation.timeline, generation.finish_reason or "abort", prompt, generation.generated)
+        reason = generation.finish_reason or "abort"
+        self.stats.count_end(generation.request, generation.sequence, generation.timeline, reason)
         generation.close()
         if self._rounds:
             self._rounds.forget(generation.sequence)

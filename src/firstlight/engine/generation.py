@@ -1,19 +1,24 @@
 """One choice of one request: what to draw at each position, and what each drawn token means."""
 
+import copy
 import hashlib
 from collections import abc
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+
 from firstlight.config.sampling import GREEDY_BELOW
 from firstlight.config.speculation import NGRAM, Speculation
 from firstlight.engine.delta import Delta, Scored
+from firstlight.engine.repetition import RepetitionWatch
 from firstlight.engine.stats import Timeline
 from firstlight.errors import EngineError, RequestError
 from firstlight.frontend.grammars.constraint import Constraint
 from firstlight.frontend.request import Request
 from firstlight.frontend.stream import TextStream
 from firstlight.frontend.text_kit import TextKit
+from firstlight.frontend.tokenizer import Tokenizer
 from firstlight.ir.batch import NO_TOKEN, Picture, Samples
 from firstlight.ir.floats import Array
 from firstlight.runner.batching import Draw
@@ -26,9 +31,22 @@ NOT_FINITE = "The model produced numbers that are not finite: its weights are da
 PictureBarrier = abc.Callable[[abc.Sequence[Picture], int], int | None]
 
 
-def _scored(samples: Samples, row: int, count: int) -> Scored:
+def _scored(samples: Samples, row: int, count: int, is_listed: bool = False) -> Scored:
     top = samples.top_tokens[row, :count].tobytes() + samples.top_logprobs[row, :count].tobytes()
-    return Scored(int(samples.tokens[row]), float(samples.logprobs[row]), int(samples.ranks[row]), top)
+    return Scored(int(samples.tokens[row]), float(samples.logprobs[row]), int(samples.ranks[row]), top, is_listed)
+
+
+def shown_bytes(request: Request, tokenizer: Tokenizer, token: int) -> bytes:
+    """What a token adds to a choice's text."""
+    params = request.params
+    hidden = params.skip_special_tokens and token in tokenizer.special_ids and token not in request.visible
+    cut = token in request.stop_tokens and not params.include_stop_str_in_output
+    return b"" if hidden or cut or not params.detokenize else tokenizer.piece(token)
+
+
+def stop_reason(request: Request, token: int) -> int | None:
+    """For a stop token: itself, unless it is the model's usual end."""
+    return None if token in request.end_tokens[:1] else token
 
 
 class Generation:
@@ -60,6 +78,10 @@ class Generation:
         self._rules = LogitRules(request.rules, request.repeated) if request.rules else None
         self._text = TextStream(list(params.stop or ()), params.include_stop_str_in_output)
         self._delta = Delta(request, index)
+        self._thinking = copy.copy(request.thinking)
+        self._listed = np.array(params.logprob_token_ids, np.int32) if params.logprob_token_ids else None
+        detection = params.repetition_detection
+        self._repetition = RepetitionWatch(detection) if detection and detection.max_pattern_size else None
 
     @property
     def awaited(self) -> "Future[Any] | None":
@@ -82,7 +104,8 @@ class Generation:
     @property
     def room_for_drafts(self) -> int:
         """None under a grammar, whose next mask depends on the token before."""
-        return 0 if self.finish_reason or self._constraint else self.request.max_tokens - self.generated - 1
+        room = 0 if self.finish_reason or self._constraint else self.request.max_tokens - self.generated - 1
+        return self._thinking.room_for_drafts(room) if self._thinking else room
 
     def draws(self, chunk: Chunk) -> list[Draw]:
         """What to do with the logits of each of the chunk's wanted rows."""
@@ -113,7 +136,15 @@ class Generation:
             mask=allowed if grammar_mask is None else grammar_mask if allowed is None else grammar_mask & allowed,
             mask_logprobs=grammar_mask is not None,
             edits=rules.edits() if rules else None,
+            target=self._forced(position),
+            listed=self._listed,
         )
+
+    def _forced(self, position: int) -> int:
+        """The token that must follow this position, or -1."""
+        if trace := self._params.trace_decode_token_ids:
+            return trace[position + 1 - len(self.request.prompt.tokens)]
+        return -1 if self._thinking is None or self._thinking.forced is None else self._thinking.forced
 
     def _grammar_mask(self) -> Array | None:
         """A failure ends this choice when its row comes back, and touches no other."""
@@ -163,23 +194,25 @@ class Generation:
         self.sequence.tokens.append(token)
         self._delta.tokens.append(token)
         if params.logprobs is not None:
-            self._delta.logprobs.append(_scored(samples, row, params.logprobs))
+            self._delta.logprobs.append(_scored(samples, row, params.logprobs, self._listed is not None))
         if self._rules:
             self._rules.accept(token)
         ends, stop = token in self.request.stop_tokens, None
-        hidden = (
-            params.skip_special_tokens and token in self._tokenizer.special_ids and token not in self.request.visible
-        )
+        if self._thinking:
+            self._thinking.accept(token)
+        repeats = self._repetition and self._repetition.completes_a_repetition(token)
         if self._constraint and not ends and self.generated < self.request.max_tokens:
             self._constraint.accept(token)
-        if params.detokenize and not hidden and (not ends or params.include_stop_str_in_output):
-            stop = self._text.push(self._tokenizer.piece(token), may_stop=self.generated > params.min_tokens)
+        if piece := shown_bytes(self.request, self._tokenizer, token):
+            stop = self._text.push(piece, may_stop=self.generated > params.min_tokens)
         if ends:
-            self._finish("stop", None if token in self.request.end_tokens[:1] else token)
+            self._finish("stop", stop_reason(self.request, token))
         elif stop is not None:
             self._finish("stop", stop)
         elif self.generated >= self.request.max_tokens:
             self._finish("length")
+        elif repeats and self.generated >= params.min_tokens:
+            self._finish("repetition", "repetition_detected")
 
     def _finish(self, reason: str, detail: int | str | None = None) -> None:
         self.finish_reason = self._delta.finish_reason = reason
@@ -188,7 +221,9 @@ class Generation:
 
     def take_delta(self) -> Delta | None:
         """What is new, if it is time to report it."""
-        if not (self.finish_reason or (self.request.stream and self._delta.tokens)):
+        waiting = len(self._delta.tokens)
+        is_due = waiting >= (1 if waiting == self.generated else self._params.stream_interval or 1)
+        if not (self.finish_reason or (self.request.stream and is_due)):
             return None
         delta, self._delta = self._delta, Delta(self.request, self._delta.index)
         delta.text, delta.cached_tokens = self._text.take(), self.sequence.cached or 0

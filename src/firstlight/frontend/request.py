@@ -7,6 +7,7 @@ from functools import cached_property
 
 from firstlight.config.sampling import SamplingParams
 from firstlight.frontend.grammars.constraint import Grammars
+from firstlight.frontend.thinking import Thinking
 from firstlight.ir.adapters import Adapter
 from firstlight.ir.batch import NO_INDICES, Picture
 from firstlight.ir.floats import Array
@@ -55,3 +56,5 @@ class Request:
     call: object | None = None  # in a server, shared by the prompts of one HTTP request; calls share the engine fairly
     seed: int = 0  # of the first choice; the engine sets it
     arrived: float = field(default_factory=time.monotonic)
+    thinking: Thinking | None = None  # as it stands at the prompt's end, where reasoning has a budget
+    begun: list[int] = field(default_factory=list)  # the prompt's last tokens, where they begin the grammar's answer

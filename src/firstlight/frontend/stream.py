@@ -2,6 +2,7 @@
 
 import bisect
 import codecs
+import copy
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -41,6 +42,11 @@ class TextStream:
         self._ready.append(text[:safe])
         self._held = text[safe:]
         return None
+
+    def fork(self) -> "TextStream":
+        fork = copy.copy(self)
+        fork._ready, fork._decoder = list(self._ready), copy.copy(self._decoder)
+        return fork
 
     def _may_grow(self, text: str) -> bool:
         after = bisect.bisect_right(self._stops, text)

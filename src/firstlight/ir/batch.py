@@ -34,6 +34,7 @@ class Sampling:
     rows: Array
     edits: Array
     masks: Array  # one bit a token, set where it is allowed
+    listed: dict[int, Array] = field(default_factory=dict)  # by row: tokens to report in place of the likeliest
 
     @property
     def top_width(self) -> int:

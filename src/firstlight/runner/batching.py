@@ -36,6 +36,7 @@ class Draw:
     mask: Array | None = None
     mask_logprobs: bool = False
     edits: Array | None = None
+    listed: Array | None = None  # as many as `logprobs`; see Sampling
 
 
 def mrope_positions(pictures: Sequence[Picture], first: int, count: int) -> Array:
@@ -68,6 +69,7 @@ class BatchBuilder:
         self._masks: list[Array] = []
         self._edits: list[Array] = []
         self._edit_count = 0
+        self._listed: dict[int, Array] = {}
         self._pictures: list[PicturePart] = []
         self._places: dict[int, Array] = {}  # by first row
 
@@ -98,6 +100,8 @@ class BatchBuilder:
                 (-1 if draw.mask is None else len(self._masks)),
                 (0 if draw.edits is None else len(draw.edits)),
             )
+            if draw.listed is not None:
+                self._listed[len(self._rows)] = draw.listed
             choice = draw.key, draw.temperature, draw.top_p, draw.min_p, draw.top_k, draw.logprobs, draw.target
             self._rows.append((*choice, mask, draw.mask_logprobs, self._edit_count, edits))
             if draw.mask is not None:
@@ -126,6 +130,7 @@ class BatchBuilder:
             np.array(self._rows, SAMPLE_ROW),
             np.concatenate(self._edits) if self._edits else NO_EDITS,
             np.stack(self._masks) if self._masks else NO_MASKS,
+            self._listed,
         )
         tokens, starts, computed, table_starts, selected = map(
             _ints, (self._tokens, self._starts, self._computed, self._table_starts, self._selected)

@@ -1,7 +1,7 @@
 """Penalties, biases and bans, as edits to a row of logits. An array of edits is sorted by token."""
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -58,7 +58,9 @@ class SharedRules:
         return bool(penalizes or params.logit_bias or params.min_tokens or params.bad_words)
 
     def repeated_in(self, prompt: list[int]) -> Array:
-        """The prompt's tokens that the repetition penalty applies to."""
+        """The prompt's tokens that the repetition penalty applies to. In order, if only the last few count."""
+        if self.params.repeat_last_n is not None:
+            return np.array(prompt[max(0, len(prompt) - self.params.repeat_last_n) :], np.int32)
         return np.unique(np.array(prompt, np.int32)) if self.params.repetition_penalty != 1 else NO_INDICES
 
 
@@ -75,7 +77,7 @@ class LogitRules:
         self._output.append(token)
         if len(self._output) == self._params.min_tokens:
             self._own = None
-        if self._shared.penalizes:
+        if self._shared.penalizes and self._params.repeat_last_n is None:
             self._counts[token] = self._counts.get(token, 0) + 1
             if self._own is not None:
                 self._own = self._penalized(self._own, token)
@@ -90,8 +92,11 @@ class LogitRules:
         """The array is never changed afterwards."""
         shared, output = self._shared, self._output
         edits = shared.early_edits if len(output) < self._params.min_tokens else shared.edits
-        if shared.penalizes:
-            edits = self._own = self._built_on(edits) if self._own is None else self._own
+        if shared.penalizes and (last := self._params.repeat_last_n) is not None:
+            self._counts = Counter(output[max(0, len(output) - last) :])
+            edits = self._built_on(edits, self._repeated[max(0, len(self._repeated) + len(output) - last) :])
+        elif shared.penalizes:
+            edits = self._own = self._built_on(edits, self._repeated) if self._own is None else self._own
         phrases = shared.phrases.get(output[-1], ()) if output else ()
         banned = [last for opening, last in phrases if output[-len(opening) :] == opening]
         return _with(edits, banned, "bias", -np.inf) if banned else edits
@@ -99,9 +104,9 @@ class LogitRules:
     def _penalty(self, token: int) -> float:
         return self._params.presence_penalty + self._params.frequency_penalty * self._counts[token]
 
-    def _built_on(self, edits: Array) -> Array:
+    def _built_on(self, edits: Array, prompt: Array) -> Array:
         drawn = list(self._counts)
-        edits = _with(edits, np.append(self._repeated, np.array(drawn, np.int32)), "repetition", self._repetition)
+        edits = _with(edits, np.append(prompt, np.array(drawn, np.int32)), "repetition", self._repetition)
         edits["penalty"][edits["token"].searchsorted(drawn)] = [self._penalty(token) for token in drawn]
         return edits
 

@@ -212,6 +212,7 @@ class Scheduler:
         self._release(victim)
         self.add(victim)
         self.preemptions += 1
+        victim.preemptions += 1
 
     def _unlist(self, sequence: Sequence) -> list[Sequence]:
         queue = self.running if sequence.running else self.waiting

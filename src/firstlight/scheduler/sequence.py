@@ -32,6 +32,7 @@ class Sequence:
     is_decoding: bool = False  # it has drawn a token since it was admitted
     cached: int | None = None  # tokens that the prefix cache supplied at first admission
     running: bool = False
+    preemptions: int = 0
     tables: "dict[int, array[int]]" = field(default_factory=dict)  # by window: the block for each 16 tokens
     published: int = 0  # leading blocks that the pools already know by key
     slid: int = 0  # windowed groups hold only the blocks that the tokens from here on read

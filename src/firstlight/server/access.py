@@ -2,6 +2,8 @@
 
 import hashlib
 import hmac
+from collections.abc import Iterable
+from contextvars import ContextVar
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -10,6 +12,7 @@ from firstlight.errors import RequestError
 from firstlight.server.replies import error_response
 
 OPEN_PATHS = ("/health", "/version", "/metrics")
+caller: ContextVar[bytes] = ContextVar("caller", default=b"")  # the digest of the request's API key
 
 
 def _digest(key: bytes) -> bytes:
@@ -20,13 +23,15 @@ def _digest(key: bytes) -> bytes:
 class RequireKey:
     """Guards every path but the open ones, so that a new route is guarded from the start."""
 
-    def __init__(self, app: ASGIApp, keys: tuple[str, ...], root_path: str) -> None:
+    def __init__(self, app: ASGIApp, keys: tuple[str, ...], root_path: str, also_open: Iterable[str] = ()) -> None:
         self._app = app
         self._digests = [_digest(key.encode()) for key in keys]
-        self._open = {prefix + path for path in OPEN_PATHS for prefix in ("", root_path)}
+        self._open = {root_path.rstrip("/") + path for path in (*OPEN_PATHS, *also_open)}
+        self._open |= {path.removesuffix("/") for path in self._open}  # the bare prefix is sent on to PREFIX/
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in self._open or self._has_key(Headers(scope=scope)):
+        caller.set(key := self._matching_key(Headers(scope=scope)))
+        if key or scope["path"] in self._open:
             await self._app(scope, receive, send)
         else:
             refusal = RequestError(
@@ -34,8 +39,9 @@ class RequireKey:
             )
             await error_response(refusal, scope)(scope, receive, send)
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _matching_key(self, headers: Headers) -> bytes:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         digests = [_digest(key.encode("latin-1")) for key in offered]
-        return sum(hmac.compare_digest(digest, known) for digest in digests for known in self._digests) > 0
+        matches = [known for digest in digests for known in self._digests if hmac.compare_digest(digest, known)]
+        return matches[0] if matches else b""

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 from starlette.datastructures import Headers
@@ -19,7 +19,7 @@ from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
 from firstlight.frontend.request import Request
 from firstlight.frontend.turns import checkpoint
-from firstlight.server.parsing import decode
+from firstlight.server.parsing import decode, id_in
 from firstlight.server.replies import Json, error_response
 from firstlight.server.service import Service
 
@@ -27,6 +27,7 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 INLINE_BYTES = 64 << 10  # of a reply or a chunk that the event loop writes itself
 PIECE_BYTES = 256 << 10
 LOOP_SECONDS = 0.005  # for which one stream may keep the event loop
+KEEP_ALIVE_SECONDS = 15  # of silence in a stream, as while a long prompt is read; clients and proxies give up on more
 
 
 class Exchange(Protocol):
@@ -45,8 +46,14 @@ class Exchange(Protocol):
     def last_events(self, error: Exception | None) -> Iterable[bytes]: ...
 
 
+@runtime_checkable
+class KeepsAlive(Protocol):
+    def keep_alive(self) -> bytes:
+        """What a stream sends to show that it is still there."""
+
+
 # Runs off the event loop, may be slow, and may raise RequestError. A route that generates nothing returns its reply.
-Handler = Callable[[Service, Json, str], Exchange | Json]
+Handler = Callable[[Service, Json, str], Exchange | Json | str]
 
 
 class Post(NamedTuple):
@@ -72,6 +79,41 @@ async def _send_body(send: Send, content: bytes, is_last: bool) -> None:
     for start in range(0, len(content) or is_last, PIECE_BYTES):
         more = not is_last or start + PIECE_BYTES < len(content)
         await send({"type": "http.response.body", "body": content[start : start + PIECE_BYTES], "more_body": more})
+
+
+async def _written(service: Service, write: Callable[[], bytes], size: int) -> bytes:
+    return write() if size <= INLINE_BYTES else await service.offload.run(write, size)
+
+
+async def _whole(service: Service, exchange: Exchange, outputs: OutputStream) -> bytes:
+    deltas = [delta async for delta in outputs]
+    size = sum(map(exchange.size_of, deltas))
+    return await _written(service, lambda: msgspec.json.encode(exchange.reply(deltas)), size)
+
+
+def _prepare(service: Service, handler: Handler, fields: Json, request_id: str) -> Exchange | bytes | str:
+    """Bytes are a reply in JSON, and a string is one in plain text."""
+    if isinstance(exchange := handler(service, fields, request_id), str):
+        return exchange
+    if isinstance(exchange, dict):
+        return msgspec.json.encode(exchange)
+    if service.settings.enable_log_requests:
+        for request in exchange.requests:
+            checkpoint()
+            log.info("Request %s: %r, %r", request.id, request.prompt.text or request.prompt.tokens, request.params)
+    return exchange
+
+
+async def answer(service: Service, handler: Handler, fields: Json, request_id: str) -> bytes:
+    """A route's whole reply, for a caller that has no socket. It raises what the route would answer as an error."""
+    work = partial(_prepare, service, handler, fields, id_in(fields) or request_id)
+    exchange = await service.offload.run(work, 0, limits.CHECK_SECONDS)
+    if isinstance(exchange, (bytes, str)):
+        return exchange.encode() if isinstance(exchange, str) else exchange
+    if exchange.streams:
+        raise RequestError("This reply cannot be streamed.", "stream")
+    with service.async_engine.submit(exchange.requests) as outputs:
+        return await _whole(service, exchange, outputs)
 
 
 class Endpoint:
@@ -116,31 +158,28 @@ class Endpoint:
             if not message.get("more_body"):
                 return body
 
-    def _prepare(self, body: bytearray, request_id: str) -> Exchange | bytes:
-        exchange = self._handler(self._service, decode(body), request_id)
-        if isinstance(exchange, dict):
-            return msgspec.json.encode(exchange)
-        if self._service.settings.enable_log_requests:
-            for request in exchange.requests:
-                checkpoint()
-                log.info("Request %s: %r, %r", request.id, request.prompt.text or request.prompt.tokens, request.params)
-        return exchange
+    def _prepare(self, body: bytearray, state: dict[str, Any]) -> Exchange | bytes | str:
+        fields = decode(body)
+        if not state["id_is_from_header"]:
+            state["request_id"] = id_in(fields) or state["request_id"]
+        return _prepare(self._service, self._handler, fields, state["request_id"])
 
     async def _answer(self, body: bytearray, reserved: ExitStack, scope: Scope, receive: Receive, send: Send) -> None:
-        service, request_id = self._service, scope["state"]["request_id"]
+        service = self._service
         try:
-            work = partial(self._prepare, body, request_id)
+            work = partial(self._prepare, body, scope["state"])
             exchange = await service.offload.run(work, len(body), limits.CHECK_SECONDS)
             body.clear()
             reserved.close()
-            if isinstance(exchange, bytes):
-                content = exchange
+            kind = b"text/plain; charset=utf-8" if isinstance(exchange, str) else b"application/json"
+            if isinstance(exchange, (bytes, str)):
+                content = exchange.encode() if isinstance(exchange, str) else exchange
             else:
                 with service.async_engine.submit(exchange.requests) as outputs, service.traced(scope, outputs):
                     if exchange.streams:
                         await self._stream(exchange, outputs, send)
                         return
-                    content = await self._whole(exchange, outputs)
+                    content = await _whole(service, exchange, outputs)
             del exchange
             if len(content) > PIECE_BYTES:
                 reserved.enter_context(service.replies.account())(len(content))
@@ -148,31 +187,38 @@ class Endpoint:
             await error_response(error, scope)(scope, receive, send)
             traceback.clear_frames(error.__traceback__)  # they hold the request, in a cycle
             return
-        headers = [(b"content-length", str(len(content)).encode()), (b"content-type", b"application/json")]
+        headers = [(b"content-length", str(len(content)).encode()), (b"content-type", kind)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _send_body(send, content, is_last=True)
-
-    async def _written(self, write: Callable[[], bytes], size: int) -> bytes:
-        return write() if size <= INLINE_BYTES else await self._service.offload.run(write, size)
-
-    async def _whole(self, exchange: Exchange, outputs: OutputStream) -> bytes:
-        deltas = [delta async for delta in outputs]
-        return await self._written(
-            lambda: msgspec.json.encode(exchange.reply(deltas)), sum(map(exchange.size_of, deltas))
-        )
 
     async def _stream(self, exchange: Exchange, outputs: OutputStream, send: Send) -> None:
         def joined(delta: Delta) -> bytes:
             return b"".join(exchange.events(delta))
 
+        async def break_silences(exchange: KeepsAlive) -> None:
+            nonlocal spoke
+            while True:
+                await asyncio.sleep(spoke + KEEP_ALIVE_SECONDS - time.monotonic())
+                async with speaking:
+                    if time.monotonic() >= spoke + KEEP_ALIVE_SECONDS:
+                        await _send_body(send, exchange.keep_alive(), False)
+                        spoke = time.monotonic()
+
         await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
-        failure, due = None, 0.0
+        failure, due, spoke, speaking = None, 0.0, time.monotonic(), asyncio.Lock()
+        keeping = asyncio.create_task(break_silences(exchange)) if isinstance(exchange, KeepsAlive) else None
         try:
             async for delta in outputs:
-                await _send_body(send, await self._written(partial(joined, delta), exchange.size_of(delta)), False)
+                async with speaking:
+                    if content := await _written(self._service, partial(joined, delta), exchange.size_of(delta)):
+                        await _send_body(send, content, False)
+                        spoke = time.monotonic()
                 if outputs.is_behind and time.monotonic() > due:
                     await asyncio.sleep(0)
                     due = time.monotonic() + LOOP_SECONDS
         except Exception as error:
             failure = error
+        finally:
+            if keeping:
+                keeping.cancel()
         await _send_body(send, b"".join(exchange.last_events(failure)), is_last=True)

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from firstlight.engine.core import Engine
+from firstlight.engine.readings import counters, gauges, split_counters, split_gauges
 from firstlight.ir.state import BLOCK_TOKENS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -18,53 +19,39 @@ def _about(name: str) -> str:
     return name.replace("_", " ").capitalize() + "."
 
 
-def _gauges(engine: Engine) -> dict[str, float]:
-    scheduler = engine.scheduler
-    used = scheduler.usage
-    return {
-        "num_requests_running": len(scheduler.running),
-        "num_requests_waiting": engine.waiting,
-        "kv_cache_usage_perc": used,
-        "gpu_cache_usage_perc": used,  # its name in older dashboards
-    }
-
-
-def _counters(engine: Engine) -> dict[str, float]:
-    scheduler, stats = engine.scheduler, engine.stats
-    return {
-        "prompt_tokens": stats.prompt_tokens,
-        "generation_tokens": stats.generation_tokens,
-        "prefix_cache_queries": scheduler.prefix_queries,
-        "prefix_cache_hits": scheduler.prefix_hits,
-        "num_preemptions": scheduler.preemptions,
-        "spec_decode_num_drafts": stats.drafts,
-        "spec_decode_num_draft_tokens": stats.draft_tokens,
-        "spec_decode_num_accepted_tokens": stats.accepted_tokens,
-    }
-
-
 class _EngineCollector(Collector):
     def __init__(self, model_name: str, engines: list[Engine]) -> None:
         self._engines = [([model_name, str(index)], engine) for index, engine in enumerate(engines)]
 
     def collect(self) -> Iterator[Metric]:
-        for kind, read in ((GaugeMetricFamily, _gauges), (CounterMetricFamily, _counters)):
+        for kind, read in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             readings = [(labels, read(engine)) for labels, engine in self._engines]
             for name in readings[0][1]:
                 family = kind(f"vllm:{name}", _about(name), labels=LABELS)
                 for labels, values in readings:
                     family.add_metric(labels, values[name])
                 yield family
-        yield from (self._finished(), self._cache_settings())
+        yield from (*self._split(), self._rejections(), self._cache_settings())
         names = {name: name for name in self._engines[0][1].stats.histograms}
         for shown, name in (names | {"time_per_output_token_seconds": "inter_token_latency_seconds"}).items():
             yield self._histogram(shown, name)
 
-    def _finished(self) -> Metric:
-        family = CounterMetricFamily("vllm:request_success", "Choices that ended.", labels=[*LABELS, "finished_reason"])
-        for labels, engine in self._engines:
-            for reason, count in engine.stats.finished.items():
-                family.add_metric([*labels, reason], count)
+    def _split(self) -> Iterator[Metric]:
+        for kind, read in ((GaugeMetricFamily, split_gauges), (CounterMetricFamily, split_counters)):
+            readings = [(labels, read(engine)) for labels, engine in self._engines]
+            for name, label in readings[0][1]:
+                family = kind(f"vllm:{name}", _about(name), labels=[*LABELS, label])
+                for labels, values in readings:
+                    for part, value in values[name, label].items():
+                        family.add_metric([*labels, part], value)
+                yield family
+
+    def _rejections(self) -> Metric:
+        (model_name, _), engine = self._engines[0]
+        about = "Requests that a limit of the queue turned away."
+        family = CounterMetricFamily("vllm:admission_rejections", about, labels=["model_name", "reason"])
+        for reason, count in engine.stats.rejections.items():
+            family.add_metric([model_name, reason], count)
         return family
 
     def _cache_settings(self) -> Metric:

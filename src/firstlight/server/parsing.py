@@ -11,27 +11,10 @@ from firstlight.config import limits
 from firstlight.console import log
 from firstlight.errors import RequestError
 from firstlight.frontend.turns import checkpoint
+from firstlight.server.verdicts import EVERYWHERE
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 MOST_UNKNOWN_LOGGED = 100
-# Fields that other servers act on, and that would change the answer: refused, never ignored.
-UNSUPPORTED = {
-    "use_beam_search": "firstlight has no beam search; best_of is the nearest thing",
-    "logits_processors": "firstlight runs no plug-ins",
-    "chat_template": "the server's --chat-template sets the template",
-    "functions": "send tools",
-    "function_call": "send tool_choice",
-    "prompt_embeds": "send text or token ids",
-    "mm_processor_kwargs": "the server's --mm-processor-kwargs sets these",
-    "structural_tag": "use response_format or tools",
-    "suffix": "put the model's infilling tokens in the prompt",
-    "audio": "this server writes only text",
-    "web_search_options": "this server has no search",
-    "kv_transfer_params": "firstlight does not transfer caches",
-    "previous_response_id": "this server keeps no responses, so send the whole conversation as input",
-    "conversation": "this server keeps no conversations, so send the whole of it as input",
-    "background": "this server keeps no responses",
-}
 _logged: set[str] = set()
 
 
@@ -64,18 +47,35 @@ def decode(content: bytes | bytearray) -> dict[str, Any]:
     return decoded
 
 
-def _mention_unknown(fields: dict[str, Any], kind: type[Body]) -> None:
-    for name in fields.keys() - set(kind.__struct_encode_fields__):
-        if name in UNSUPPORTED and fields[name] and fields[name] != "none":
-            raise RequestError(f"{name} is not supported: {UNSUPPORTED[name]}.", name)
-        if fields[name] is not None and name[:60] not in _logged and len(_logged) < MOST_UNKNOWN_LOGGED:
+def id_in(fields: dict[str, Any]) -> str | None:
+    """The id that a body gives its request."""
+    if (own := fields.get("request_id")) is None:
+        return None
+    if not (isinstance(own, str) and own.isprintable() and len(own) <= limits.REQUEST_ID):
+        raise RequestError(f"request_id must be printable text of up to {limits.REQUEST_ID} characters.", "request_id")
+    return own
+
+
+def _judge_undeclared(fields: dict[str, Any], kind: type[Body]) -> None:
+    verdicts, declared = getattr(kind, "verdicts", EVERYWHERE), set(kind.__struct_encode_fields__)
+    for name, value in fields.items():
+        if name in declared or value is None:
+            continue
+        if verdict := verdicts.get(name):
+            verdict.check(name, value)
+        elif name[:60] not in _logged and len(_logged) < MOST_UNKNOWN_LOGGED:
             _logged.add(name[:60])
             log.warning("A request had the field %r, which has no effect. This is logged once.", name[:60])
 
 
 def convert(fields: dict[str, Any], kind: type[Body]) -> Body:
+    """A field that `kind` does not declare is judged by its class's `verdicts`, and logged once if it has none there.
+
+    If the class has `respelled`, that first gives other servers' fields their names here.
+    """
     checkpoint()
-    _mention_unknown(fields, kind)
+    fields = getattr(kind, "respelled", dict)(fields)
+    _judge_undeclared(fields, kind)
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:

@@ -13,6 +13,7 @@ from firstlight.frontend.turns import checkpoint
 
 Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which clients pass over
 ERROR_TYPES = {401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError", 503: "ServiceUnavailableError"}
 ANTHROPIC_TYPES = {
     401: "authentication_error",

@@ -17,9 +17,12 @@ from firstlight.errors import EngineError, RequestError
 from firstlight.server.address import BACKLOG, url_of
 from firstlight.server.app import build_app
 from firstlight.server.connection import Connection
+from firstlight.server.posts import POSTS
 from firstlight.server.preflight import tls_context
+from firstlight.server.root_path import RootPath
 from firstlight.server.service import Service
 from firstlight.server.status_line import report_statistics
+from firstlight.startup.plan import StartPlan
 from firstlight.startup.start import Started
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close first
@@ -64,15 +67,15 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(max(0, seconds - min(ENDING_SECONDS, seconds / 2)), self._cut_off)
 
 
-def _config(service: Service) -> uvicorn.Config:
+def _config(service: Service, plan: StartPlan) -> uvicorn.Config:
     settings = service.settings
+    app = build_app(service, plan)
     config = uvicorn.Config(
-        build_app(service),
+        RootPath(app, settings.root_path, POSTS) if settings.root_path else app,
         http=Connection,
         lifespan="off",
         ws="none",
         backlog=BACKLOG,
-        root_path=settings.root_path,
         log_level=settings.uvicorn_log_level,
         access_log=not settings.disable_uvicorn_access_log,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
@@ -84,13 +87,16 @@ def _config(service: Service) -> uvicorn.Config:
 
 async def serve(started: Started, listener: socket.socket, stop: asyncio.Event | None = None) -> None:
     settings, stop = started.plan.settings, stop or asyncio.Event()
-    service = Service(settings, started.intake, AsyncEngine(started.engines, settings, stop.set))
-    server = _Server(_config(service), service, stop)
+    service = Service(settings, started.intake, AsyncEngine(started.engines, settings, stop.set), started.adapters)
+    server = _Server(_config(service, started.plan), service, stop)
     reporting = None if settings.disable_log_stats else asyncio.create_task(report_statistics(started.engines))
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # collections need not walk the objects of the start again
     # Scripts written for vLLM wait for these words.
-    log.info("Application startup complete. Serving at %s", url_of(listener, bool(settings.ssl_certfile)))
+    log.info("Application startup complete. Serving at %s", url := url_of(listener, bool(settings.ssl_certfile)))
+    if listener.family != socket.AF_UNIX:  # no browser opens a socket file
+        local = url.replace("//0.0.0.0:", "//localhost:").replace("//[::]:", "//localhost:")
+        log.info("Try it in a browser at %s/", local)
     try:
         await server.serve([listener])
     finally:

@@ -20,6 +20,7 @@ from firstlight.ir import ops
 from firstlight.ir.activations import Activation
 from firstlight.ir.batch import NO_INDICES, Batch, Result, Samples
 from firstlight.ir.floats import BFLOAT16, Array
+from firstlight.ir.ops.sample import report_listed
 from firstlight.ir.passes.buffers import Buffer, buffers_of, plan_buffers
 from firstlight.ir.program import Program
 from firstlight.ir.state import KvCache, LatentCache, RecurrentState
@@ -47,6 +48,7 @@ class Tape:
         self._threads, self._pid, self._own_pool = target.threads, 0, 0
         self._placement = place_threads(target.threads, allowed_cpus())
         self._inputs, self._outputs, self._windows = program.inputs, program.outputs, program.windows
+        self._logits = next((op.logits for op in program.ops if isinstance(op, ops.Sample)), None)
         self._arena, places = Arena(), plan_buffers(program)
         buffers = {buffer: self._allocate(buffer, capacity) for buffer in buffers_of(places)}
         self._arrays = {value: buffers[place.buffer][:, place.first :] for value, place in places.items()}
@@ -122,6 +124,8 @@ class Tape:
             if status := self._library.fl_play(self._pool, part, len(part), ctypes.byref(native), seconds):
                 raise MemoryError("the kernels could not get scratch memory") if status == 1 else LinkError(RANK_GONE)
             played += len(part)
+        if sampling.listed and self._logits:
+            report_listed(out, sampling, self._rows(self._logits, batch))
         outputs = {name: self._rows(value, batch).astype(np.float32) for name, value in self._outputs.items()}
         return Result(out, outputs)
 

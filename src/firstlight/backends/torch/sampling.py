@@ -27,6 +27,7 @@ def _token_at(weights: Tensor, share: Tensor) -> Tensor:
 class _Sampler:
     def __init__(self, runtime: Runtime, sampling: Sampling, rows: slice) -> None:
         self._state, self._sampling, self._rows = runtime, sampling, sampling.rows[rows]
+        self._listed = {row - rows.start: own for row, own in sampling.listed.items() if rows.start <= row < rows.stop}
 
     def _column(self, name: str) -> Tensor:
         return self._state.upload(self._rows[name].copy())[:, None]
@@ -87,6 +88,9 @@ class _Sampler:
             return torch.nn.functional.pad(tokens.double(), (0, 2 + 2 * width))
         logprobs = raw.log_softmax(1)
         chosen, top = logprobs.gather(1, tokens.clamp(min=0)), logprobs.topk(width, dim=1)
+        for row, listed in self._listed.items():
+            top.indices[row, : len(listed)] = where = self._state.upload(listed.astype(np.int64))
+            top.values[row, : len(listed)] = logprobs[row, where]
         ranks = 1 + (logprobs > chosen).sum(1, keepdim=True)
         tokens = torch.where(chosen.isnan(), NO_TOKEN, tokens)
         return torch.cat([part.double() for part in (tokens, chosen, ranks, top.indices, top.values)], dim=1)

@@ -48,6 +48,16 @@ def distribution(logits: Array, sampling: Sampling, row: int) -> Array:
     return weights
 
 
+def report_listed(out: Samples, sampling: Sampling, logits: Array) -> None:
+    """Puts the tokens that a row lists in place of its likeliest. Logprobs differ as their logits do."""
+    for row, tokens in sampling.listed.items():
+        if out.tokens[row] != NO_TOKEN:
+            out.top_tokens[row, : len(tokens)] = tokens
+            out.top_logprobs[row, : len(tokens)] = (
+                logits[row, tokens] - logits[row, out.tokens[row]] + out.logprobs[row]
+            )
+
+
 @dataclass(frozen=True, eq=False)
 class Sample(Op):
     """Draws or scores a token for each selected row, as the batch's `sampling` says. It may overwrite `logits`."""
@@ -68,6 +78,7 @@ class Sample(Op):
             if settings["logprobs"] >= 0 and token != NO_TOKEN:
                 logprobs = log_softmax(masked(logits, sampling, row) if settings["mask_logprobs"] else logits)
                 top = np.argsort(-logprobs, kind="stable")[: settings["logprobs"]]
+                top = sampling.listed.get(row, top)
                 out.logprobs[row], out.ranks[row] = logprobs[token], 1 + np.sum(logprobs > logprobs[token])
                 out.top_tokens[row, : len(top)], out.top_logprobs[row, : len(top)] = top, logprobs[top]
 

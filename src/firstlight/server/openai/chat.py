@@ -3,12 +3,13 @@
 import uuid
 from collections.abc import Iterator
 
-from firstlight.engine.delta import Delta
+from firstlight.engine.delta import Delta, Scored
 from firstlight.errors import RequestError
 from firstlight.frontend.messages import normalize
 from firstlight.frontend.parsers.call_ids import CallIds
 from firstlight.frontend.parsers.output import Piece
 from firstlight.frontend.parsers.reply import ReplyParser
+from firstlight.frontend.thinking import Thinking
 from firstlight.server.openai.conversation import prepare
 from firstlight.server.openai.exchange import OpenAiExchange, floored
 from firstlight.server.openai.protocol import ChatBody
@@ -27,8 +28,6 @@ class ChatCompletion(OpenAiExchange):
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         settled = {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
-        if body.max_completion_tokens is not None:
-            settled["max_tokens"] = body.max_completion_tokens
         params = body.sampling({"max_tokens": None} | service.intake.defaults, **settled)
         conversation = prepare(service, body, body.structure())
         super().__init__(service, body, f"chatcmpl-{request_id}", [conversation.prompt], params, conversation.grammars)
@@ -37,6 +36,7 @@ class ChatCompletion(OpenAiExchange):
         self.requests[0].visible = frozenset(markers)
         self._hidden = tuple(markers.values()) if params.skip_special_tokens else ()
         self._parsers: dict[int, ReplyParser] = {}
+        self._thinking: dict[int, Thinking] = {}
         self._calls: dict[int, int] = {}
         self._ids: dict[int, CallIds] = {}
         self._id_style, self._earlier_ids = conversation.id_style, conversation.earlier_ids
@@ -55,25 +55,42 @@ class ChatCompletion(OpenAiExchange):
                 piece.call_id = self._ids[delta.index].issue(piece.text, piece.call_id)
         return echo + [piece for piece in pieces if piece.kind != "reasoning" or self._shows_reasoning]
 
+    def count(self, delta: Delta) -> Delta:
+        if (config := self.parser_config).format.reasoning:
+            if delta.index not in self._thinking:
+                self._thinking[delta.index] = Thinking(config.format, config.reasoning, self.tokenizer)
+            for token in delta.tokens:
+                self._thinking[delta.index].accept(token)
+        return super().count(delta)
+
+    def reasoning_tokens(self, choice: Delta | None = None) -> int:
+        return sum(own.count for index, own in self._thinking.items() if choice is None or index == choice.index)
+
     def made_calls(self, delta: Delta) -> bool:
         """Whether the choice came to a natural end, with whole calls."""
         return delta.finish_reason == "stop" and self._parsers[delta.index].made_calls
 
     def whole_choice(self, delta: Delta) -> Json:
         message = {"role": "assistant", "content": "", "reasoning": None, "reasoning_content": None}
+        message |= dict.fromkeys(("refusal", "annotations", "audio", "function_call"))
         return {"message": message | self._message(delta)} | self._ending(delta)
 
+    def opening(self, delta: Delta) -> list[Json]:
+        role = {"index": delta.index, "delta": {"role": "assistant", "content": ""}}
+        return [] if delta.index in self._parsers else [role | {"logprobs": None, "finish_reason": None}]
+
     def choice_pieces(self, delta: Delta) -> Iterator[Json]:
-        if delta.index not in self._parsers:
-            opening = {"role": "assistant", "content": ""}
-            yield {"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None}
         message = self._message(delta)
         if message or delta.finish_reason or delta.logprobs or self._body.return_token_ids:
             yield {"delta": message or {"content": ""}} | self._ending(delta)
 
     def extras(self, first: Delta) -> Json:
-        extras: Json = {"prompt_token_ids": first.request.prompt.tokens} if self._body.return_token_ids else {}
-        return extras | ({} if self._body.prompt_logprobs is None else {"prompt_logprobs": self.prompt_logprobs(first)})
+        body, prompt = self._body, first.request.prompt
+        return {
+            "prompt_logprobs": self.prompt_logprobs(first),
+            "prompt_token_ids": prompt.tokens if body.return_token_ids else None,
+            "prompt_text": self.prompt_text(prompt) if body.return_prompt_text else None,
+        }
 
     def _message(self, delta: Delta) -> Json:
         message: Json = {}
@@ -112,12 +129,14 @@ class ChatCompletion(OpenAiExchange):
                 "bytes": list(self.tokenizer.piece(token)),
             }
 
+        def alternatives(scored: Scored) -> list[Json]:
+            return [entry(*item[:2]) for item in (scored.ranked if scored.is_listed else scored.top)]
+
         if not self._body.logprobs:
             return None
         scores = delta.logprobs
         return {
             "content": [
-                written(entry(item.token, item.logprob) | {"top_logprobs": [entry(*top) for top in item.top]})
-                for item in scores
+                written(entry(item.token, item.logprob) | {"top_logprobs": alternatives(item)}) for item in scores
             ]
         }

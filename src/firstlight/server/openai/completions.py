@@ -7,7 +7,7 @@ from firstlight.config import limits
 from firstlight.engine.delta import Delta, Scored
 from firstlight.errors import RequestError
 from firstlight.frontend.request import Prompt
-from firstlight.server.openai.exchange import TOKEN_BYTES, OpenAiExchange, floored
+from firstlight.server.openai.exchange import LEAST_LOGPROB, TOKEN_BYTES, OpenAiExchange, floored
 from firstlight.server.openai.protocol import CompletionBody
 from firstlight.server.parsing import convert
 from firstlight.server.replies import Json, written
@@ -31,14 +31,20 @@ class Completion(OpenAiExchange):
         body = self._body = convert(fields, CompletionBody)
         service.check_model(body.model)
         settled: dict[str, int | None] = {"logprobs": body.logprobs}
-        if body.echo and (body.logprobs is not None or body.max_tokens == 0):
-            settled["prompt_logprobs"] = max(body.logprobs or 0, body.prompt_logprobs or 0)
+        if body.echo and (body.logprobs is not None or body.asked_tokens == 0):
+            if body.use_beam_search:
+                raise RequestError("Beam search does not score the prompt, as echo with logprobs asks.", "echo")
+            counts = body.logprobs or 0, body.prompt_logprobs or 0
+            settled["prompt_logprobs"] = -1 if -1 in counts else max(counts)
+        if body.logprob_token_ids and body.asked_tokens == 0:
+            raise RequestError("logprob_token_ids needs tokens to be generated.", "logprob_token_ids")
         params = body.sampling(service.intake.defaults | {"max_tokens": DEFAULT_MAX_TOKENS}, **settled)
         contents, intake = _prompts(body.prompt), service.intake
         limits.check_limit(len(contents) * (body.best_of or params.n), limits.SEQUENCES, "sequences", "prompt")
         prompts, tokens, most = [], 0, service.settings.max_num_queued_tokens
+        keep, side = body.truncate_prompt_tokens, body.truncation_side
         for item in contents:
-            prompts.append(intake.prompt(item, body.add_special_tokens is not False, body.truncate_prompt_tokens))
+            prompts.append(intake.prompt(item, body.add_special_tokens is not False, keep, side=side))
             tokens += len(prompts[-1].tokens)
             limits.check_limit(tokens, most, "or more prompt tokens", "prompt")
         super().__init__(
@@ -60,18 +66,12 @@ class Completion(OpenAiExchange):
         scores: list[Scored | None] = [*delta.logprobs]
         tokens = delta.tokens
         if opens and self._body.echo:
-            choice["text"] = (
-                self.tokenizer.decode(prompt.tokens)
-                if prompt.text is None or self._body.truncate_prompt_tokens
-                else prompt.text
-            ) + delta.text
+            choice["text"] = self.prompt_text(prompt) + delta.text
             tokens, scores = prompt.tokens + tokens, [None, *delta.prompt_logprobs, *scores]
         if self._body.logprobs is not None:
             choice["logprobs"] = self._logprobs(index, tokens, scores, self._body.logprobs)
-        if opens and self._body.return_token_ids:
-            choice["prompt_token_ids"] = prompt.tokens
-        if self._body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = self.prompt_logprobs(delta)
+        choice["prompt_token_ids"] = prompt.tokens if opens and self._body.return_token_ids else None
+        choice["prompt_logprobs"] = self.prompt_logprobs(delta) if opens else None
         return choice
 
     def choice_pieces(self, delta: Delta) -> Iterator[Json]:
@@ -92,7 +92,10 @@ class Completion(OpenAiExchange):
         }
 
     def _alternatives(self, scored: Scored, count: int) -> dict[str, float]:
+        """The token at this position comes first."""
         named: dict[str, float] = {}
-        for token, logprob in [*scored.top[:count], (scored.token, scored.logprob)]:
-            named.setdefault(self.token_name(token), floored(logprob))  # of two that read alike, the likelier
+        top = scored.top if scored.is_listed or count == -1 else scored.top[:count]
+        for token, logprob in [(scored.token, scored.logprob), *top]:
+            name = self.token_name(token)
+            named[name] = max(logprob, named.get(name, LEAST_LOGPROB))  # of two that read alike, the likelier
         return named

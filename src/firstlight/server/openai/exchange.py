@@ -5,17 +5,21 @@ import hashlib
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import msgspec
 
 from firstlight.config import limits
 from firstlight.config.sampling import SamplingParams
+from firstlight.engine.beams import BeamRequest
 from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
 from firstlight.frontend.grammars.constraint import Grammars
 from firstlight.frontend.request import Prompt, Request
 from firstlight.offline.outputs import logprob_map
 from firstlight.server.openai.protocol import GenerationBody, StreamOptions
-from firstlight.server.replies import DONE, Json, error_body, event, written
+from firstlight.server.replies import DONE, KEEP_ALIVE, Json, error_body, event, written
 from firstlight.server.service import Service
 from firstlight.version import __version__
 
@@ -42,6 +46,7 @@ def floored(logprob: float) -> float:
 class OpenAiExchange(ABC):
     reply_object: str
     chunk_object: str
+    cuts_max_tokens = False  # where it is more than the whole context; otherwise that is refused
 
     def __init__(
         self,
@@ -57,6 +62,7 @@ class OpenAiExchange(ABC):
             if self.streams or (body.best_of or 0) < params.n:
                 raise RequestError("best_of must be at least n, and cannot be streamed.", "best_of")
             params = dataclasses.replace(params, n=body.best_of or 0, logprobs=params.logprobs or 0)
+        self._check(service, body)
         pattern = service.intake.pattern(params, grammars)
         pattern.stream = self.streams
         salt = body.cache_salt and hashlib.sha256(body.cache_salt.encode()).hexdigest()  # it may be long
@@ -66,7 +72,12 @@ class OpenAiExchange(ABC):
             service.intake.request(reply_id, dataclasses.replace(prompt, cache_salt=salt), pattern, body.priority or 0)
             for prompt in prompts
         ]
-        _check_logprobs(params, self.requests)
+        if body.use_beam_search:
+            tokens = params.n * sum(len(prompt.tokens) for prompt in prompts)
+            limits.check_limit(tokens, limits.BEAM_TOKENS, "prompt tokens over its beams", "use_beam_search")
+            penalty = 1 if body.length_penalty is None else body.length_penalty
+            self.requests = [BeamRequest.of(request, service.intake, penalty) for request in self.requests]
+        _check_logprobs(pattern.params, self.requests)
         self.tokenizer = service.intake.tokenizer
         self._options, self._settings = body, service.settings
         self._first_index = {request: place * self._choices for place, request in enumerate(self.requests)}
@@ -79,12 +90,20 @@ class OpenAiExchange(ABC):
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.generated = 0
         self.cached: dict[Request, int] = {}
+        self._generated: Counter[int] = Counter()  # by choice
         self._echoed: dict[Request, int] = {}
         self._sized: set[int] = set()
         self._opened = False
         self._usage_options = body.stream_options or StreamOptions()
         if service.settings.enable_force_include_usage:
             self._usage_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
+
+    def _check(self, service: Service, body: GenerationBody) -> None:
+        if (body.asked_tokens or 0) > service.intake.context and not self.cuts_max_tokens:
+            limit = f"This model's maximum context length is {service.intake.context} tokens"
+            raise RequestError(f"{limit}, but max_tokens is {body.asked_tokens}.", "max_tokens")
+        if body.priority and service.settings.scheduling_policy != "priority":
+            raise RequestError("priority needs an engine started with --scheduling-policy priority.", "priority")
 
     def note_echoes(self, sizes: list[int]) -> None:
         """For each prompt, the bytes of the request that each of its choices repeats."""
@@ -105,6 +124,10 @@ class OpenAiExchange(ABC):
     def choice_pieces(self, delta: Delta) -> Iterator[Json]:
         """The choices of the chunks that a delta becomes."""
 
+    def opening(self, delta: Delta) -> list[Json]:
+        """The choices of the chunks that come before a choice's first tokens."""
+        return []
+
     def extras(self, first: Delta) -> Json:
         """Further fields at the top of the reply, or of the first chunk."""
         return {}
@@ -112,22 +135,32 @@ class OpenAiExchange(ABC):
     def reply(self, deltas: list[Delta]) -> Json:
         deltas = self._best([self.count(delta) for delta in deltas])
         choices = [written(self.whole_choice(delta)) for delta in deltas]
-        reply = self._envelope | {"object": self.reply_object, "choices": choices, "usage": self._usage()}
-        return reply | self.extras(deltas[0])
+        return self.enveloped(choices) | {"usage": self.usage()} | self.extras(deltas[0])
+
+    def enveloped(self, choices: list[msgspec.Raw]) -> Json:
+        unused = dict.fromkeys(("service_tier", "kv_transfer_params"))  # clients of vLLM find them null
+        return self._envelope | {"object": self.reply_object, "choices": choices} | unused
 
     def events(self, delta: Delta) -> Iterator[bytes]:
-        for choice in self.choice_pieces(self.count(delta)):
+        yield from self._chunks(self.opening(delta), delta)
+        yield from self._chunks(self.choice_pieces(self.count(delta)), delta)
+
+    def keep_alive(self) -> bytes:
+        return KEEP_ALIVE
+
+    def _chunks(self, choices: Iterable[Json], delta: Delta) -> Iterator[bytes]:
+        for choice in choices:
             chunk = self._chunk([choice]) | ({} if self._opened else self.extras(delta))
             self._opened = True
             if self._usage_options.include_usage:
-                chunk["usage"] = self._usage() if self._usage_options.continuous_usage_stats else None
+                chunk["usage"] = self.usage(delta) if self._usage_options.continuous_usage_stats else None
             yield event(chunk)
 
     def last_events(self, error: Exception | None) -> Iterator[bytes]:
         if error:
             yield event(error_body(error))
         elif self._usage_options.include_usage:
-            yield event(self._chunk([]) | {"usage": self._usage()})
+            yield event(self._chunk([]) | {"usage": self.usage()})
         yield DONE
 
     def _chunk(self, choices: list[Json]) -> Json:
@@ -135,7 +168,7 @@ class OpenAiExchange(ABC):
 
     def _best(self, deltas: list[Delta]) -> list[Delta]:
         """The choices in order. With best_of, each prompt's n whose tokens are likeliest on average."""
-        if self.requests[0].params.n > self._choices:
+        if self.requests[0].params.n > self._choices and not self._options.use_beam_search:
             deltas.sort(key=lambda delta: -sum(item.logprob for item in delta.logprobs) / max(1, len(delta.logprobs)))
             places = {request: itertools.count() for request in self.requests}
             deltas = [dataclasses.replace(delta, index=next(places[delta.request])) for delta in deltas]
@@ -146,7 +179,12 @@ class OpenAiExchange(ABC):
 
     def common_fields(self, delta: Delta) -> Json:
         choice = {"index": self.index(delta), "finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
-        return choice | ({"token_ids": delta.tokens} if self._options.return_token_ids else {})
+        return choice | {"token_ids": delta.tokens if self._options.return_token_ids else None}
+
+    def prompt_text(self, prompt: Prompt) -> str:
+        """As the model got it."""
+        is_cut = self._options.truncate_prompt_tokens
+        return self.tokenizer.decode(prompt.tokens) if prompt.text is None or is_cut else prompt.text
 
     def token_name(self, token: int) -> str:
         asked = self._options.return_tokens_as_token_ids
@@ -164,14 +202,24 @@ class OpenAiExchange(ABC):
 
     def count(self, delta: Delta) -> Delta:
         self.generated += len(delta.tokens)
+        self._generated[self.index(delta)] += len(delta.tokens)
         if delta.index == 0:
             self.cached[delta.request] = delta.cached_tokens
         return delta
 
-    def _usage(self) -> Json:
+    def usage(self, choice: Delta | None = None) -> Json:
+        """Of the whole reply; or, as vLLM counts in a stream's chunks, of one choice so far."""
+        prompt, generated, cached = self.prompt_tokens, self.generated, sum(self.cached.values())
+        if choice:
+            prompt, generated = len(choice.request.prompt.tokens), self._generated[self.index(choice)]
+            cached = choice.cached_tokens
         return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.generated,
-            "total_tokens": self.prompt_tokens + self.generated,
-            "prompt_tokens_details": {"cached_tokens": sum(self.cached.values())},
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens(choice)},
         }
+
+    def reasoning_tokens(self, choice: Delta | None = None) -> int:
+        return 0

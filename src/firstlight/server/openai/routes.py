@@ -2,6 +2,7 @@
 
 from firstlight.server.endpoint import Exchange, Post
 from firstlight.server.openai.chat import ChatCompletion
+from firstlight.server.openai.chat_batch import ChatBatch, ChatBatchBody
 from firstlight.server.openai.completions import Completion
 from firstlight.server.openai.protocol import ChatBody, CompletionBody
 from firstlight.server.openai.tokenization import Detokenize, TokenizeText, detokenize, tokenize
@@ -16,6 +17,7 @@ def _invoke(service: Service, fields: Json, request_id: str) -> Exchange:
 POSTS = {
     "/v1/completions": Post(Completion, CompletionBody, "Continue a text."),
     "/v1/chat/completions": Post(ChatCompletion, ChatBody, "Answer a conversation."),
+    "/v1/chat/completions/batch": Post(ChatBatch, ChatBatchBody, "Answer several conversations."),
     "/invocations": Post(_invoke, ChatBody, "Either of those, by its body, as SageMaker calls it."),
 }
 TOKENIZER_POSTS = {
