@@ -17,6 +17,7 @@ from firstlight.frontend.pooling.prompts import PromptMaker
 from firstlight.frontend.pooling.results import Finish
 from firstlight.startup.start import start
 from support import retrieval
+from support.encoders import write_encoder
 from support.retrieval import CLS, LENGTH, SEP, WORDS
 
 PIECES = [*WORDS, "Heron", "xyz", "[SEP]", "ΟΔΟΣ", "?", "\r\n", "  ", "\ufeff", "😀", "a" * 120]
@@ -102,6 +103,11 @@ def test_an_input_may_fill_the_model_and_one_more_token_is_refused_with_its_coun
         list(maker(bert[0]).pairs(["reed"], ["tide " * 44, "tide " * 45]))
 
 
+def test_megabytes_of_blanks_are_not_read_to_the_end(bert):
+    with pytest.raises(RequestError, match="only 0 tokens in 262,144 characters"):
+        list(maker(bert[0], truncate_prompt_tokens=-1).texts([" " * 10**7 + "tide"]))
+
+
 def test_limits_on_the_query_and_the_document(bert):
     def lengths(**options):
         (prompt,) = maker(bert[0], **options).pairs(["reed " * 10], ["tide " * 900])
@@ -148,6 +154,8 @@ def test_its_format_survives_truncation(qwen):
         assert len(qwen.intake.tokenizer.encode(text)) == qwen.intake.context
     with pytest.raises(RequestError, match="leaves none for the text"):
         laid_out(qwen, "why", "so", truncate_prompt_tokens=20)
+    with pytest.raises(RequestError, match="leaves none for the text"):
+        laid_out(qwen, "why", "so", chat_template_kwargs={"instruction": "x" * 10**7})
     count = len(qwen.intake.tokenizer.encode(f"{head}why\n<Document>: {'x' * 50_000}{ENDING}"))
     with pytest.raises(RequestError, match=rf"documents\[0\], with its query, has {count}\."):
         laid_out(qwen, "why", "x" * 50_000)
@@ -181,14 +189,24 @@ def test_sure_matches_keep_their_order():
 
 
 @pytest.mark.slow
+def test_a_cut_document_has_the_tokens_of_qwens_own_recipe(tmp_path, smol):
+    """With a trained vocabulary, whose tokens span the joints between the format and the texts."""
+    own = retrieval.write_language_reranker(tmp_path, vocab_size=49152)
+    model, document = started(**own, tokenizer=smol), "Herons nest in trees.\n" * 4000
+    encode = model.intake.tokenizer.encode
+    whole, ending = encode(f"{SYSTEM}<Instruct>: {DEFAULT}\n<Query>: Why?\n<Document>: {document}"), encode(ENDING)
+    scoring = Scoring(["Why?"], [document], Finish(model.intake.pooling))
+    (prompt,) = scoring.prompts(model.intake, model.plan.settings, InputOptions(truncate_prompt_tokens=200))
+    assert prompt.tokens == whole[: 200 - len(ending)] + ending
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "answerdotai/ModernBERT-base"]
 )
 def test_the_tokenizers_of_xlm_roberta_and_modernbert(tmp_path, name):
     from huggingface_hub import snapshot_download
     from transformers import AutoTokenizer
-
-    from support.encoders import write_encoder
 
     source = snapshot_download(name, allow_patterns=["config.json", "tokenizer*.json", "special_tokens_map.json"])
     reference = AutoTokenizer.from_pretrained(source)

@@ -75,8 +75,13 @@ def test_langchain_answers_a_question_over_documents(monkeypatch):
 
     with serving(MINILM, "--threads", 1) as first, serving(checkpoints.GRANITE, "--max-model-len", 1024) as second:
         embeddings = OpenAIEmbeddings(
-            model=MINILM, base_url=f"{first.url}/v1", api_key="none", check_embedding_ctx_length=False
+            model=MINILM,
+            base_url=f"{first.url}/v1",
+            api_key="none",
+            check_embedding_ctx_length=False,
+            model_kwargs={"extra_body": {"truncate_prompt_tokens": -1}},
         )
+        assert len(embeddings.embed_query("tide " * 999)) == 384
         chat = ChatOpenAI(model=checkpoints.GRANITE, base_url=f"{second.url}/v1", api_key="none", temperature=0)
         retriever = InMemoryVectorStore.from_texts(DOCUMENTS, embeddings).as_retriever(search_kwargs={"k": 2})
         prompt = ChatPromptTemplate.from_template("Answer from these notes.\n\n{notes}\n\nQuestion: {question}")

@@ -46,9 +46,9 @@ def write_classifier(folder, *labels):
     )
 
 
-def write_language_reranker(folder):
+def write_language_reranker(folder, **config):
     """Returns its settings. It answers n or y."""
-    write_encoder(folder, "qwen3", "AutoModelForCausalLM")
+    write_encoder(folder, "qwen3", "AutoModelForCausalLM", **config)
     checkpoints.write_tokenizer(folder)  # with a chat template that is not for pairs
     overrides = {"architectures": ["Qwen3ForSequenceClassification"], "is_original_qwen3_reranker": True}
     return {"model": folder, "hf_overrides": overrides | {"classifier_from_token": ["n", "y"]}}

@@ -12,6 +12,7 @@ from firstlight.frontend.turns import checkpoint
 
 SPARE_TOKENS = 256  # so that where a text is cut cannot change the tokens that count
 CHARACTERS_A_TOKEN = 8  # more than most text has
+MOST_CHARACTERS_A_TOKEN = 64  # BERT makes no token of a blank, so megabytes of them would all be read
 SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}"
 
 
@@ -52,6 +53,7 @@ class TextReader:
         self._tokenizer, self._lower_case, self._keeps_end = tokenizer, lower_case, keeps_end
         self._enough = most + SPARE_TOKENS
         self._quick = min(CHARACTERS_A_TOKEN * self._enough, long_text.WINDOW)
+        self._farthest = max(MOST_CHARACTERS_A_TOKEN * self._enough, 4 * long_text.WINDOW)
         specials = map(tokenizer.backend.id_to_token, tokenizer.special_ids) if lower_case else ()
         self._special = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
 
@@ -96,7 +98,10 @@ class TextReader:
 
     def _read_long(self, text: str, size: int) -> tuple[str, list[int]]:
         while len(tokens := self._encode(part := self._part(text, size))) < self._enough and size < len(text):
-            size *= 4
+            if size >= self._farthest:
+                few = f"A text has only {len(tokens)} tokens in {size:,} characters, and goes on"
+                raise RequestError(f"{few}. Remove its long runs of blanks or of encoded data.", "input")
+            size = min(4 * size, self._farthest)
         return part, tokens
 
     def _read_group(self, texts: list[str]) -> Iterator[list[int]]:

@@ -108,6 +108,8 @@ class PromptMaker:
             if len(tokens := self._encode(text, self._most)) <= self._most:
                 return Prompt(self._checked(tokens, index), text)
         outline, query, document = template.outline(query, document)
+        if (fixed := len(self._encode(MARKS.sub("", outline), self._most))) >= self._most:
+            raise self._no_room(fixed)
         fillings = {QUERY: reader.needed_part(query), DOCUMENT: reader.needed_part(document)}
         tokens, spans = self._encode(MARKS.sub(lambda mark: fillings[mark[0]], outline)), []
         for mark, filling in fillings.items():
@@ -148,9 +150,13 @@ class PromptMaker:
             advice = "Please reduce the length of the input prompt, or set truncate_prompt_tokens to -1 to have it cut."
             raise RequestError(f"{limit} {advice}", self._name)
         if fixed >= self._most:
-            message = f"A limit of {self._most} tokens leaves none for the text: the model puts {fixed} around it."
-            raise RequestError(message, "truncate_prompt_tokens")
+            raise self._no_room(fixed)
         return self._most - fixed
+
+    def _no_room(self, fixed: int) -> RequestError:
+        around = f"special tokens and any instruction take {fixed}"
+        message = f"A limit of {self._most} tokens leaves none for the text: {around}."
+        return RequestError(message, "truncate_prompt_tokens" if self._may_cut else "instruction")
 
     def _checked(self, tokens: list[int], index: int) -> list[int]:
         if not tokens:
