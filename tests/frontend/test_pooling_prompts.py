@@ -171,6 +171,15 @@ def test_a_template_for_pairs(qwen, tmp_path):
         laid_out(qwen, "why", "thus", chat_template="{{ messages[0].content }}")
 
 
+def test_a_template_that_is_passed_gets_the_tokenizers_special_tokens(tmp_path):
+    template = "query: {{ messages[0].content }} passage: {{ messages[1].content }}"
+    model = started(model=retrieval.write_classifier(tmp_path, "fit"), chat_template=template)
+    for document, options in [("tide tide", {}), ("tide " * 99, {"truncate_prompt_tokens": 9})]:
+        scoring = Scoring(["reed"], [document], Finish(model.intake.pooling))
+        (prompt,) = scoring.prompts(model.intake, model.plan.settings, InputOptions(**options))
+        assert prompt.tokens == model.intake.tokenizer.encode("query: reed passage: tide tide")
+
+
 def test_vectors_are_cut_before_they_are_normalized():
     model = Pooling("embed", 4, normalizes=True, dimensions=(2,), default_dimensions=2)
     vectors = np.array([[3, 4, 0, 12], [0, 0, 0, 0]], np.float32)

@@ -71,7 +71,8 @@ def _options(params: PoolingParams, keywords: Keywords, extra_keys: Sequence[str
     if params.extra_kwargs and not extra_keys:
         raise RequestError("extra_kwargs is for LLM.score.", "extra_kwargs")
     given |= _known(params.extra_kwargs, extra_keys, "extra_kwargs")
-    return InputOptions(**{"truncate_prompt_tokens": keep, "prompt_name": params.prompt_name} | given)
+    given.setdefault("truncate_prompt_tokens", keep)
+    return InputOptions(prompt_name=params.prompt_name, **given)
 
 
 def _finish(pooling: Pooling, params: PoolingParams) -> Finish:
@@ -86,12 +87,14 @@ def _listed(given: Any) -> list[Any]:
     return [given] if isinstance(given, (str, Mapping)) or not isinstance(given, Iterable) else list(given)
 
 
-def _input(item: Any) -> tuple[Input, str | None]:
+def _input(item: Any) -> tuple[Input, str]:
     fields = _known(item, PROMPT_KEYS, "A prompt") if isinstance(item, Mapping) else {"prompt": item}
     content = fields.get("prompt_token_ids", fields.get("prompt"))
     if not isinstance(content, Iterable) or isinstance(content, (bytes, Mapping)):
         raise RequestError(f"A prompt must be text or a list of token ids, not {content!r:.40}.", "prompt")
-    return content if isinstance(content, str) else list(content), fields.get("cache_salt")
+    if not isinstance(salt := fields.get("cache_salt", ""), str):
+        raise RequestError("cache_salt must be a string.", "cache_salt")
+    return content if isinstance(content, str) else list(content), salt
 
 
 def _vectors(

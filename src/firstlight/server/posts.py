@@ -14,7 +14,7 @@ from firstlight.server.service import Service
 def _generating(path: str, post: Post) -> Post:
     """A model that pools says what it is, before any other fault of the request is found."""
 
-    def handler(service: Service, fields: Json, request_id: str) -> Exchange | Json:
+    def handler(service: Service, fields: Json, request_id: str) -> Exchange | Json | str:
         if path == "/invocations" and service.intake.pooling and "prompt" not in fields:
             return pooling.invoke(service, fields, request_id)
         require_generation(service.intake.pooling)

@@ -1,6 +1,7 @@
 """A query and a document laid out as one text, for a language model that reranks."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from firstlight.config.pooling import Pooling
@@ -21,22 +22,23 @@ QWEN_FORMAT = (
 )
 
 
+@dataclass(frozen=True)
 class PairTemplate:
-    """With no source, it writes Qwen's format."""
-
-    def __init__(self, source: str | None, variables: dict[str, Any], instruction: str) -> None:
-        self._source, self._variables, self._instruction = source, variables, instruction
+    source: str | None  # None for Qwen's format
+    variables: dict[str, Any]
+    instruction: str
+    needs_special_tokens: bool  # templates written for vLLM leave them to the tokenizer; a checkpoint's own do not
 
     def render(self, query: str, document: str) -> str:
         if query.startswith(TURN_START):  # the caller has laid both out, as Qwen's own examples do
             return query + document
-        if self._source is None:
-            return QWEN_FORMAT.format(instruction=self._instruction or QWEN_INSTRUCTION, query=query, document=document)
-        contents = {"system": self._instruction} if self._instruction else {}
+        if self.source is None:
+            return QWEN_FORMAT.format(instruction=self.instruction or QWEN_INSTRUCTION, query=query, document=document)
+        contents = {"system": self.instruction} if self.instruction else {}
         contents |= {"query": query, "document": document}
         messages = [{"role": role, "content": content} for role, content in contents.items()]
         try:
-            return jinja.render(self._source, self._variables | {"messages": messages})
+            return jinja.render(self.source, self.variables | {"messages": messages})
         except RequestError:
             raise
         except Exception as error:  # a template is a program, and fails as any can
@@ -65,7 +67,7 @@ def pair_template(intake: Intake, pooling: Pooling, options: InputOptions, is_fl
     if not isinstance(instruction, str):
         raise RequestError("instruction must be a string.", "instruction")
     variables = intake.tokenizer.special_tokens | {"add_generation_prompt": pooling.answers != ()} | given
-    template = PairTemplate(source, variables, instruction)
+    template = PairTemplate(source, variables, instruction, is_flag or bool(options.chat_template))
     if not all(mark in template.render(QUERY, DOCUMENT) for mark in (QUERY, DOCUMENT)):
         roles = 'It must show the messages whose roles are "query" and "document".'
         raise RequestError(f"The chat template leaves out the query or the document. {roles}")

@@ -54,7 +54,7 @@ class TextReader:
         self._enough = most + SPARE_TOKENS
         self._quick = min(CHARACTERS_A_TOKEN * self._enough, long_text.WINDOW)
         self._farthest = max(MOST_CHARACTERS_A_TOKEN * self._enough, 4 * long_text.WINDOW)
-        specials = map(tokenizer.backend.id_to_token, tokenizer.special_ids) if lower_case else ()
+        specials = [str(tokenizer.backend.id_to_token(token)) for token in tokenizer.special_ids if lower_case]
         self._special = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
 
     def cut(self, tokens: list[int], count: int) -> list[int]:

@@ -53,7 +53,7 @@ class PromptMaker:
         checkpoint()
         if self._options.prompt_name is not None and self._instruction:
             raise RequestError("A named prompt is put before text, and these inputs are token ids.", "prompt_name")
-        if not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, tokens))):
+        if not all(kind is not bool and issubclass(kind, Integral) for kind in set(map(type, tokens))):
             raise RequestError(f"{self._name}[{index}] must be text or a list of token ids.", self._name)
         ids, size = list(map(int, tokens)), self._intake.vocabulary
         for token in (min(ids, default=0), max(ids, default=0)):
@@ -103,12 +103,14 @@ class PromptMaker:
     def laid_out(self, template: PairTemplate, query: str, document: str, index: int) -> Prompt:
         """The whole text is tokenized at once, as in training, and only then are the two shortened."""
         options, reader = self._options, self._reader
+        adds = template.needs_special_tokens if options.add_special_tokens is None else options.add_special_tokens
+        frame = frame_of(self._tokenizer, False, adds)
         if not (options.max_tokens_per_query or options.max_tokens_per_doc):
             text = template.render(query, document)
-            if len(tokens := self._encode(text, self._most)) <= self._most:
-                return Prompt(self._checked(tokens, index), text)
+            if frame.size + len(tokens := self._encode(text, self._most)) <= self._most:
+                return Prompt(self._fit(frame, tokens, index), text)
         outline, query, document = template.outline(query, document)
-        if (fixed := len(self._encode(MARKS.sub("", outline), self._most))) >= self._most:
+        if (fixed := frame.size + len(self._encode(MARKS.sub("", outline), self._most))) >= self._most:
             raise self._no_room(fixed)
         fillings = {QUERY: reader.needed_part(query), DOCUMENT: reader.needed_part(document)}
         tokens, spans = self._encode(MARKS.sub(lambda mark: fillings[mark[0]], outline)), []
@@ -116,13 +118,13 @@ class PromptMaker:
             head = MARKS.sub(lambda mark: fillings[mark[0]], outline[: outline.index(mark)])
             spans.append(slice(self._tokens_of_start(head, tokens), self._tokens_of_start(head + filling, tokens)))
         pair = tokens[spans[0]], tokens[spans[1]]
-        kept = self._fit_pair(len(tokens) - sum(map(len, pair)), pair, index, query, document)
+        kept = self._fit_pair(frame.size + len(tokens) - sum(map(len, pair)), pair, index, query, document)
         for span, part in sorted(zip(spans, kept, strict=True), key=lambda item: -item[0].start):
             tokens[span] = part
-        return Prompt(self._checked(tokens, index))
+        return Prompt(self._checked([*frame.before, *tokens, *frame.after], index))
 
     def _encode(self, text: str, most: float = math.inf) -> list[int]:
-        return self._tokenizer.encode(self._reader.lowered(text), bool(self._options.add_special_tokens), most)
+        return self._tokenizer.encode(self._reader.lowered(text), False, most)
 
     def _tokens_of_start(self, start: str, tokens: list[int]) -> int:
         """How many of a text's tokens lie wholly within its start."""
