@@ -93,11 +93,11 @@ def test_a_stream_goes_on_while_a_picture_is_encoded_and_an_abandoned_one_leaves
     monkeypatch.setattr(pacing.Pacer, "shared_seconds", 0.0002)
     monkeypatch.setattr(core, "PICTURE_SECONDS", 0.0002)
     engine = llm._engines[0]
-    (stream,), (abandoned,) = call(llm, [Prompt([9])], max_tokens=2000), call(llm, [llm._prompt(prompts[0])])
+    (stream,), (abandoned,) = call(llm, [Prompt([9])], max_tokens=2000), call(llm, llm._prompts(prompts[0]))
     assert [[delta.request for delta in engine.step()] for _ in range(10)] == [[stream]] * 10
     engine.abort(abandoned)
     engine.abort(stream)
-    call(llm, [llm._prompt(prompts[1])], max_tokens=1, logprobs=0)
+    call(llm, llm._prompts(prompts[1]), max_tokens=1, logprobs=0)
     while not (deltas := engine.step()):
         pass
     np.testing.assert_equal(deltas[0].logprobs[0].logprob, expected.outputs[0].cumulative_logprob)

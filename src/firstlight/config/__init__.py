@@ -1,1 +1,27 @@
 """vLLM's flags, files and variables, turned into frozen settings."""
+
+from typing import Any
+
+
+class _Section(dict[str, Any]):
+    """Scripts written for vLLM build a JSON setting with one of these classes. The start checks its keys."""
+
+
+class AttentionConfig(_Section):
+    """The value of `attention_config`."""
+
+
+class CompilationConfig(_Section):
+    """The value of `compilation_config`."""
+
+
+class PoolerConfig(_Section):
+    """The value of `pooler_config`."""
+
+
+class ReasoningConfig(_Section):
+    """The value of `reasoning_config`."""
+
+
+class StructuredOutputsConfig(_Section):
+    """The value of `structured_outputs_config`."""

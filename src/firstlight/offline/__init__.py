@@ -1,1 +1,1 @@
-"""The Python API: LLM and its results."""
+"""The Python API: LLM, LLMEngine, AsyncLLM and their results."""

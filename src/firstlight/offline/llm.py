@@ -1,53 +1,35 @@
 """Generation inside the caller's own process, with vLLM's interface."""
 
-import contextlib
-import dataclasses
-import itertools
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
-from firstlight.config.resolve import resolve
-from firstlight.config.sampling import SamplingParams
-from firstlight.console import print_plainly_if_uncaught, progress
-from firstlight.engine.delta import Delta
-from firstlight.engine.routing import Router
-from firstlight.errors import RequestError, StartError
-from firstlight.frontend.request import Prompt, Request
-from firstlight.offline.outputs import RequestOutput, request_output
+from firstlight.config.sampling import BeamSearchParams, SamplingParams
+from firstlight.engine.beams import BeamSearch, beam_request
+from firstlight.errors import RequestError
+from firstlight.frontend.pooling.tasks import require_generation
+from firstlight.frontend.request import Prompt
+from firstlight.offline.answer import Answer
+from firstlight.offline.base_engine import Adapters, Priorities, each_priority, start_with, text_answers, with_adapters
+from firstlight.offline.engine_args import EngineArgs, given
+from firstlight.offline.metrics import Metric
+from firstlight.offline.outputs import BeamSearchOutput, RequestOutput, beam_sequence
+from firstlight.offline.pooling_llm import Bar, PoolingLLM, bar
+from firstlight.offline.prompts import (
+    PromptType,
+    as_list,
+    one_each,
+    read_prompt,
+    refuse_processor_settings,
+    tokenization,
+)
 from firstlight.offline.tokenizer import ScriptTokenizer
-from firstlight.startup.start import start
 
-PromptInput = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
-PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data")
-Item = TypeVar("Item")
 
 
-def _one_each(given: Item | Sequence[Item], count: int, name: str) -> Sequence[Item]:
-    if not isinstance(given, Sequence):
-        return [given] * count
-    if len(given) != count:
-        raise RequestError(f"There are {count} prompts but {len(given)} entries in {name}.", name)
-    return given
-
-
-def _refuse_adapter(lora_request: object) -> None:
-    if lora_request is not None:
-        raise RequestError("firstlight has no LoRA support: merge the adapter into the checkpoint.", "lora_request")
-
-
-def _pictures(data: object) -> Sequence[object]:
-    if not isinstance(data, Mapping) or any(key != "image" and value is not None for key, value in data.items()):
-        raise RequestError('multi_modal_data takes {"image": ...} alone. firstlight takes no video or audio.', "prompt")
-    pictures = data.get("image")
-    return [] if pictures is None else pictures if isinstance(pictures, (list, tuple)) else [pictures]
-
-
-class LLM:
+class LLM(PoolingLLM):
     """Loads a model and generates from it.
 
     `model` is a checkpoint's folder or a hub id. The keywords are the flags of `firstlight serve`, with underscores.
@@ -55,51 +37,57 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        try:
-            started = start(resolve({"model": model, **settings}))
-        except StartError as error:
-            if not settings.get("debug"):
-                print_plainly_if_uncaught(error)
-            raise
-        self._plan, self._intake, self._engines = started.plan, started.intake, started.engines
-        self._ids = itertools.count()
-        self._lock = threading.Lock()
+        super().__init__(start_with({"model": model, **settings}))
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
+        return cls(**{"model": engine_args.model} | given(engine_args))
 
     def generate(
         self,
-        prompts: PromptInput | Sequence[PromptInput],
+        prompts: PromptType | Sequence[PromptType],
         sampling_params: Params = None,
         *,
-        use_tqdm: bool = True,
-        lora_request: None = None,
-        priority: Sequence[int] | None = None,
+        use_tqdm: Bar = True,
+        lora_request: Adapters = None,
+        priority: Priorities = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt: text, token ids, or a dict with "prompt" or "prompt_token_ids".
 
         A dict's "multi_modal_data" is {"image": a picture or a list}, with one <|image_pad|> in the prompt for each.
+        `sampling_params`, `lora_request` and `priority` are each one for all prompts, or a list with one for each.
 
         Returns a list in the prompts' order. Every prompt is checked before any runs.
         """
-        _refuse_adapter(lora_request)
-        items: list[Any] = [prompts] if isinstance(prompts, (str, Mapping)) else list(prompts)
-        items = [items] if items and isinstance(items[0], Integral) else items
-        return self._run([self._prompt(item) for item in items], sampling_params, use_tqdm, priority)
+        refuse_processor_settings(mm_processor_kwargs)
+        answers = self._answers(self._prompts(prompts, tokenization_kwargs), sampling_params, lora_request, priority)
+        return [answer.take() for answer in self._wait_for(answers, use_tqdm)]
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
-        use_tqdm: bool = True,
-        lora_request: None = None,
+        use_tqdm: Bar = True,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         *,
+        priority: Priorities = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of a list, through the model's chat template."""
-        _refuse_adapter(lora_request)
+        """Answer one conversation, or each of a list, through the model's chat template.
+
+        `chat_template_content_format` is not needed: content goes to the template in the form that it reads.
+        """
+        require_generation(self._intake.pooling)
+        refuse_processor_settings(mm_processor_kwargs)
         several = isinstance(messages, (list, tuple)) and messages and isinstance(messages[0], (list, tuple))
         prompts = [
             self._intake.chat_prompt(
@@ -109,80 +97,98 @@ class LLM:
                 continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,
                 source=chat_template,
+                **tokenization(tokenization_kwargs),
             )
             for conversation in (messages if several else [messages])
         ]
-        return self._run(prompts, sampling_params, use_tqdm, None)
+        answers = self._answers(prompts, sampling_params, lora_request, priority)
+        return [answer.take() for answer in self._wait_for(answers, use_tqdm)]
+
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: Adapters = None,
+        use_tqdm: Bar = False,
+        concurrency_limit: int | None = None,
+        priority: Priorities = None,
+    ) -> list[BeamSearchOutput]:
+        """The best continuations of each prompt. At most `concurrency_limit` prompts are searched at once."""
+        if not isinstance(params, BeamSearchParams):
+            raise RequestError("params must be firstlight's BeamSearchParams.", "params")
+        if concurrency_limit is not None and concurrency_limit < 1:
+            raise RequestError("concurrency_limit must be at least 1.", "concurrency_limit")
+        plain = self._prompts(prompts)
+        adapters = one_each(lora_request, len(plain), "lora_request")
+        rows = zip(
+            with_adapters(self._started, plain, adapters),
+            each_priority(self._started, priority, len(plain)),
+            strict=True,
+        )
+        searches = [
+            BeamSearch(beam_request(self._intake, str(next(self._ids)), prompt, params, own)) for prompt, own in rows
+        ]
+        with bar(use_tqdm, "Beam search", len(searches), "prompt") as advance:
+            for start in range(0, len(searches), width := concurrency_limit or len(searches) or 1):
+                self._search(searches[start : start + width], advance)
+        tokenizer = self._intake.tokenizer
+        return [
+            BeamSearchOutput([beam_sequence(beam, tokenizer, adapter) for beam in search.results()])
+            for search, adapter in zip(searches, adapters, strict=True)
+        ]
+
+    def enqueue(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        sampling_params: Params = None,
+        lora_request: Adapters = None,
+        priority: Priorities = None,
+        use_tqdm: Bar = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[str]:
+        """The first half of `generate`: check the prompts and queue them. Returns their request ids."""
+        answers = self._answers(self._prompts(prompts, tokenization_kwargs), sampling_params, lora_request, priority)
+        self.llm_engine._submit(answers)
+        return [answer.request.id for answer in answers]
+
+    def wait_for_completion(self, *, use_tqdm: Bar = True) -> list[Any]:
+        """The second half: run all that is queued, and return the outputs in the order of their arrival."""
+        answers, self.llm_engine._owed = self.llm_engine._owed, []
+        return [answer.take() for answer in self._wait_for(answers, use_tqdm)]
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The defaults of the model's generation_config.json, which apply when no SamplingParams is given."""
         return SamplingParams(**self._intake.defaults)
 
     def get_tokenizer(self) -> ScriptTokenizer:
-        """An object with transformers' `encode`, `decode`, `apply_chat_template` and special tokens."""
-        return ScriptTokenizer(self._intake)
+        """An object that works as transformers' tokenizer does. Changes to it do not reach the engine."""
+        return self.llm_engine.get_tokenizer()
 
-    def reset_prefix_cache(self) -> bool:
-        with self._lock:
-            for engine in self._engines:
-                with engine.interruptible():
-                    engine.forget_prefixes()
-        return True
+    def get_metrics(self) -> list[Metric]:
+        """What a server would show at /metrics."""
+        return self.llm_engine.get_metrics()
 
-    def _prompt(self, item: Any) -> Prompt:
-        fields = item if isinstance(item, Mapping) else {"prompt": item}
-        content = fields.get("prompt_token_ids", fields.get("prompt"))
-        if unknown := [key for key in fields if key not in PROMPT_KEYS]:
-            raise RequestError(f"A prompt has the key {unknown[0]!r}; the known ones are {PROMPT_KEYS}.", "prompt")
-        if not hasattr(content, "__iter__") or content is None:
-            raise RequestError("A prompt must be text or a list of token ids.", "prompt")
-        prompt = self._intake.add_pictures(
-            self._intake.prompt(content), _pictures(fields.get("multi_modal_data") or {})
-        )
-        return dataclasses.replace(prompt, cache_salt=fields.get("cache_salt"))
+    def get_world_size(self, include_dp: bool = True) -> int:
+        return self.llm_engine.parallel_config.world_size * (len(self._engines) if include_dp else 1)
 
-    def _run(
-        self, prompts: list[Prompt], params: Params, use_tqdm: bool, priorities: Sequence[int] | None
-    ) -> list[RequestOutput]:
-        each_params = _one_each(params or self.get_default_sampling_params(), len(prompts), "sampling_params")
-        if not all(isinstance(item, SamplingParams) for item in each_params):
-            raise RequestError(
-                "sampling_params must be firstlight's SamplingParams, or a list of them.", "sampling_params"
-            )
-        each_priority = _one_each(priorities or 0, len(prompts), "priority")
-        distinct = {id(item): item for item in each_params}
-        intake = self._intake
-        patterns = {
-            key: intake.pattern(item, intake.compile_structure(item.structured_outputs))
-            for key, item in distinct.items()
-        }
-        answers: dict[Request, list[Delta]] = {
-            intake.request(str(next(self._ids)), prompt, patterns[id(own_params)], priority): []
-            for prompt, own_params, priority in zip(prompts, each_params, each_priority, strict=True)
-        }
-        with self._lock, contextlib.ExitStack() as stack:
-            advance = stack.enter_context(progress("Processed prompts", len(prompts), "prompt")) if use_tqdm else None
-            for engine in self._engines:
-                stack.enter_context(engine.interruptible())
-            error = self._collect(answers, advance or (lambda _: None))
-        if error:
-            raise error
-        return [request_output(choices, intake.tokenizer) for choices in answers.values()]
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        return self.llm_engine.reset_prefix_cache()
 
-    def _collect(self, answers: dict[Request, list[Delta]], advance: Callable[[int], object]) -> Exception | None:
-        """One choice's error ends them all. It is returned, since the engines and their caches are still sound."""
-        router, error = Router(len(self._engines)), None
-        homes = {request: self._engines[router.assign(request)] for request in answers}
-        for request, engine in homes.items():
-            engine.add(request)
-        while busy := [engine for engine in self._engines if engine.busy]:
-            for engine in busy:
-                engine.launch()
-            for delta in [delta for engine in busy for delta in engine.step()]:
-                answers[delta.request].append(delta)
-                advance(len(answers[delta.request]) == delta.request.params.n)
-                error = error or delta.error
-            while error and homes:
-                request, engine = homes.popitem()
-                engine.abort(request)
-        return error
+    def _prompts(self, prompts: Any, tokenization_kwargs: Mapping[str, Any] | None = None) -> list[Prompt]:
+        require_generation(self._intake.pooling)
+        return [read_prompt(self._intake, item, tokenization_kwargs) for item in as_list(prompts)]
+
+    def _answers(
+        self, prompts: list[Prompt], params: Params, lora_request: Adapters, priority: Priorities
+    ) -> list[Answer]:
+        ids, params = [str(next(self._ids)) for _ in prompts], params or self.get_default_sampling_params()
+        return text_answers(self._started, ids, prompts, params, lora_request, priority, streams=False)
+
+    def _search(self, searches: list[BeamSearch], advance: Callable[[int], object]) -> None:
+        while searches:
+            rounds = {search: requests for search in searches if (requests := search.next_requests())}
+            advance(len(searches) - len(rounds))
+            ended = iter(self._finish([request for own in rounds.values() for request in own], use_tqdm=False))
+            for search, requests in rounds.items():
+                search.absorb([delta for _ in requests for delta in next(ended)])
+            searches = list(rounds)

@@ -1,7 +1,8 @@
 """What LLM returns, with vLLM's field names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from firstlight.config.lora import LoRARequest
 from firstlight.engine.delta import Delta, Scored
 from firstlight.frontend.tokenizer import Tokenizer
 
@@ -19,7 +20,8 @@ class Logprob:
 class CompletionOutput:
     """One choice. `token_ids` includes the token that ended it; `text` does not.
 
-    `finish_reason` is "stop" or "length". `stop_reason` is the stop string or token id; None for the usual end.
+    `finish_reason` is "stop", "length", "repetition", "abort" or "error", and None while it runs. `stop_reason` is
+    the stop string or token id; None for the usual end.
     """
 
     index: int
@@ -29,9 +31,31 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    lora_request: LoRARequest | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+
+@dataclass
+class RequestStateStats:
+    """A request's times, in seconds. Those named `_ts` are of `time.monotonic()`, and 0 means not yet.
+
+    Those named `_time` are of `time.time()`, as older releases of vLLM gave them, and None means not yet.
+    """
+
+    arrival_time: float
+    queued_ts: float
+    scheduled_ts: float = 0
+    first_token_ts: float = 0
+    last_token_ts: float = 0
+    first_token_latency: float = 0
+    num_generation_tokens: int = 0
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    last_token_time: float | None = None
+    finished_time: float | None = None
+    time_in_queue: float | None = None
 
 
 @dataclass
@@ -44,40 +68,47 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None
     outputs: list[CompletionOutput]
     finished: bool = True
-    metrics: None = None
+    metrics: RequestStateStats | None = field(default=None, compare=False)
     num_cached_tokens: int = 0
+    lora_request: LoRARequest | None = None
 
 
-def logprob_map(scored: Scored, tokenizer: Tokenizer) -> dict[int, Logprob]:
-    """The token itself first, then the likeliest ones."""
-    entries = {scored.token: Logprob(scored.logprob, scored.rank, tokenizer.piece_text(scored.token))}
-    for rank, (token, logprob) in enumerate(scored.top, 1):
-        entries[token] = Logprob(logprob, rank, tokenizer.piece_text(token))
-    return entries
+@dataclass
+class BeamSearchSequence:
+    """`tokens` and `text` begin with the prompt's. `logprobs` and `cum_logprob` are of the generated tokens."""
+
+    tokens: list[int]
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    text: str
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    lora_request: LoRARequest | None = None
 
 
-def _choice(delta: Delta, tokenizer: Tokenizer) -> CompletionOutput:
-    asked = delta.request.params.logprobs is not None
-    return CompletionOutput(
-        index=delta.index,
-        text=delta.text,
-        token_ids=delta.tokens,
-        cumulative_logprob=sum(scored.logprob for scored in delta.logprobs) if asked else None,
-        logprobs=[logprob_map(scored, tokenizer) for scored in delta.logprobs] if asked else None,
-        finish_reason=delta.finish_reason,
-        stop_reason=delta.stop_reason,
-    )
+@dataclass
+class BeamSearchOutput:
+    """The best sequence comes first."""
+
+    sequences: list[BeamSearchSequence]
 
 
-def request_output(choices: list[Delta], tokenizer: Tokenizer) -> RequestOutput:
-    choices = sorted(choices, key=lambda delta: delta.index)
-    first, request = choices[0], choices[0].request
-    scores = [None, *(logprob_map(scored, tokenizer) for scored in first.prompt_logprobs)]
-    return RequestOutput(
-        request_id=request.id,
-        prompt=request.prompt.text,
-        prompt_token_ids=request.prompt.tokens,
-        prompt_logprobs=None if request.params.prompt_logprobs is None else scores,
-        outputs=[_choice(delta, tokenizer) for delta in choices],
-        num_cached_tokens=first.cached_tokens,
+def logprob_map(scored: Scored, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+    """The token itself first, then the likeliest ones. Without a tokenizer they have no text."""
+    return {
+        token: Logprob(logprob, rank, tokenizer.piece_text(token) if tokenizer else None)
+        for token, logprob, rank in scored.ranked
+    }
+
+
+def beam_sequence(beam: Delta, tokenizer: Tokenizer, lora_request: LoRARequest | None) -> BeamSearchSequence:
+    tokens = beam.request.prompt.tokens + beam.tokens
+    return BeamSearchSequence(
+        tokens=tokens,
+        logprobs=[logprob_map(scored, tokenizer) for scored in beam.logprobs],
+        cum_logprob=sum(scored.logprob for scored in beam.logprobs),
+        text=tokenizer.decode(tokens, beam.request.params.skip_special_tokens),
+        finish_reason=beam.finish_reason,
+        stop_reason=beam.stop_reason,
+        lora_request=lora_request,
     )

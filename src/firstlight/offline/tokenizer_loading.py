@@ -1,0 +1,24 @@
+"""A checkpoint's tokenizer, without its model."""
+
+import os
+from typing import Any
+
+from firstlight.config.resolve import resolve
+from firstlight.frontend.template import ChatTemplate
+from firstlight.frontend.tokenizer import Tokenizer
+from firstlight.offline.tokenizer import ScriptTokenizer
+from firstlight.startup.source import Finder
+
+
+def get_tokenizer(tokenizer_name: str | os.PathLike[str], **settings: Any) -> ScriptTokenizer:
+    """From a model's folder, GGUF file or hub id. The keywords are those of LLM, such as `revision`."""
+    attributes: dict[str, str] = {
+        key: settings.pop(key) for key in ("padding_side", "truncation_side") if key in settings
+    }
+    finder = Finder(chosen := resolve({"model": tokenizer_name, **settings}))
+    path, model_type = finder.tokenizer_path(), str(finder.declared.config.values.get("model_type"))
+    plain = Tokenizer(path)
+    template = ChatTemplate(path, plain, chosen.chat_template, chosen.default_chat_template_kwargs, model_type)
+    tokenizer = ScriptTokenizer(plain, template, chosen.model)
+    vars(tokenizer).update(attributes)
+    return tokenizer

@@ -1,0 +1,5 @@
+"""vLLM's name for the error of an engine that has stopped."""
+
+from firstlight.errors import EngineError
+
+EngineDeadError = EngineError

@@ -1,0 +1,1 @@
+"""A path that scripts written for vLLM import from."""
