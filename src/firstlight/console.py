@@ -1,12 +1,15 @@
 """What firstlight tells the person who runs it: notices, progress and sizes."""
 
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 log = logging.getLogger("firstlight")
+# All but tab and newline; the marks that reverse a line's direction; and halves of a character.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _StderrHandler(logging.Handler):
@@ -48,6 +51,11 @@ def progress(title: str, total: int, unit: str, delay: float = 0) -> Iterator[Ca
     interval = 0.1 if sys.stderr.isatty() else 5
     with tqdm(desc=title, total=total, unit=unit, unit_scale=unit == "B", delay=delay, mininterval=interval) as bar:
         yield bar.update
+
+
+def inert(text: str) -> str:
+    """Someone else's text, with the characters that a terminal would obey spelled out. Carriage returns are dropped."""
+    return _CONTROLS.sub(lambda found: "" if found[0] == "\r" else found[0].encode("unicode_escape").decode(), text)
 
 
 def size_text(count: float) -> str:

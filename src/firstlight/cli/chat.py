@@ -1,68 +1,86 @@
 """firstlight chat: a conversation in the terminal."""
 
-import contextlib
-import dataclasses
+import re
 import sys
+from collections.abc import Iterator
 
-from firstlight.config.command_line import parse_command_line
-from firstlight.config.sampling import SamplingParams
-from firstlight.errors import RequestError
-from firstlight.frontend.parsers.reply import ParserConfig, ReplyParser
-from firstlight.startup.start import Started, start
+from firstlight.cli.speakers import Messages
+from firstlight.cli.terminal import Terminal, note, open_terminal, print_reply, read_lines
+from firstlight.errors import EngineError, RequestError
 
-GREETING = "Type a message. /system TEXT sets the system prompt, /clear starts again, and Ctrl-D leaves."
+USAGE = "firstlight chat MODEL [flags]\n       firstlight chat [--url URL] [--model-name NAME] [--api-key KEY]"
+FLAGS = {"system-prompt TEXT": "Start the conversation with this system message."}
+GREETING = "Type a message. /help lists the commands, and /bye leaves."
+QUOTES = '"""'
+HELP = f"""/clear        Forget the conversation.
+/system TEXT  Set the system prompt; with no text, remove it.
+/bye          Leave. So do /exit, /quit and Ctrl-D.
+/help         Show this.
+{QUOTES}           Begin or end a message of several lines.
+Ctrl-C        Stop a reply."""
+# How firstlight, vLLM, OpenAI and llama.cpp say that a prompt does not fit.
+TOO_LONG = re.compile(r"context (length|size|window)|maximum model length", re.IGNORECASE)
 
 
-def _answer(started: Started, messages: list[dict[str, str]]) -> str:
-    """Print the reply as it comes. Ctrl-C ends it early."""
-    intake, engine = started.intake, started.engines[0]
-    params = dataclasses.replace(SamplingParams(max_tokens=None), **intake.defaults)
-    request, reply = intake.request("chat", intake.chat_prompt(messages), intake.pattern(params)), ""
-    config = ParserConfig.after(request.prompt.text or "", intake.reply_format)
-    markers = config.special_tokens(intake.tokenizer)
-    # Reasoning between visible tags is printed as it is. Special tokens would vanish, and run it into the answer.
-    parser = ReplyParser(config if markers else ParserConfig(), tuple(markers.values()))
-    request.visible, request.stream, kind = frozenset(markers), True, "content"
-    with contextlib.suppress(KeyboardInterrupt), engine.interruptible():
-        engine.add(request)
-        while engine.busy:
-            for delta in engine.step():
-                if delta.error:
-                    raise delta.error
-                for piece in parser.feed(delta.text, last=delta.finish_reason is not None):
-                    if piece.kind != kind:
-                        print("[reasoning] " if kind == "content" else "\n\n", end="", file=sys.stderr, flush=True)
-                    kind = piece.kind
-                    reply += piece.text if kind == "content" else ""
-                    print(piece.text, end="", file=sys.stdout if kind == "content" else sys.stderr, flush=True)
-                if delta.finish_reason == "length":
-                    print("\n[cut at the length limit]", end="", flush=True)
-    print()
-    return reply
+class Conversation:
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+        self.system: str | None = terminal.given.get("system-prompt")
+        self.history: Messages = []
+
+    def answer(self, text: str, may_interrupt: bool = True) -> None:
+        """The oldest turns are dropped, aloud, until the rest fits. A message that fails leaves the history alone."""
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        question, kept, terminal = {"role": "user", "content": text}, self.history, self._terminal
+        while True:
+            events = terminal.speaker.reply([*system, *kept, question], terminal.sampling)
+            try:
+                reply = print_reply(events, bool(terminal.given.get("stats")), may_interrupt)
+                break
+            except RequestError as error:
+                if not (kept and TOO_LONG.search(str(error))):
+                    raise
+                kept = kept[2 * max(1, len(kept) // 4) :]  # half, to leave room for the reply
+        if dropped := len(self.history) - len(kept):
+            note(f"[The conversation outgrew the model's context, so its oldest {dropped} messages were dropped.]")
+        self.history = [*kept, question, {"role": "assistant", "content": reply}] if reply else kept
+
+    def obey(self, command: str, rest: str) -> None:
+        if command == "/clear":
+            self.history = []
+            note("The conversation is forgotten.")
+        elif command == "/system":
+            self.system = rest
+            note("The system prompt is set." if rest else "There is no system prompt now.")
+        else:
+            note(HELP if command in ("/help", "/?") else f"There is no command {command}. /help lists them.")
+
+
+def _quoted(text: str, lines: Iterator[str]) -> str:
+    """From after the opening quotes to the closing ones."""
+    while not text.rstrip().endswith(QUOTES) and (line := next(lines, None)) is not None:
+        text += f"\n{line}"
+    return text.rstrip().removesuffix(QUOTES).strip("\n")
 
 
 def run(arguments: list[str]) -> int:
-    started = start(parse_command_line("firstlight chat MODEL [flags]", arguments)[0])
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 - gives `input` line editing and history
-    print(GREETING, file=sys.stderr)
-    system: list[dict[str, str]] = []
-    history: list[dict[str, str]] = []
-    while True:
-        try:
-            line = input("> " if sys.stdin.isatty() else "").strip()
-        except EOFError:
-            return 0
-        command, _, rest = line.partition(" ")
-        if command in ("/exit", "/quit"):
-            return 0
-        if command == "/clear":
-            history = []
-        elif command == "/system":
-            system = [{"role": "system", "content": rest}] if rest else []
-        elif line:
-            question = {"role": "user", "content": line}
+    terminal = open_terminal(USAGE, arguments, FLAGS)
+    conversation, has_failed = Conversation(terminal), False
+    if "quick" in terminal.given:
+        conversation.answer(terminal.given["quick"], may_interrupt=False)
+        return 0
+    note(GREETING)
+    for line in (lines := read_lines("/bye or Ctrl-D")):
+        command, _, rest = (text := line.strip()).partition(" ")
+        if command in ("/bye", "/exit", "/quit"):
+            break
+        # A message may start with a path, or with a model's own switch, such as /no_think.
+        if command == "/system" or (re.fullmatch(r"/([a-z]+|\?)", command) and not rest):
+            conversation.obey(command, rest.strip())
+        elif text := _quoted(text[len(QUOTES) :], lines) if text.startswith(QUOTES) else text:
             try:
-                history += [question, {"role": "assistant", "content": _answer(started, [*system, *history, question])}]
-            except RequestError as error:
-                print(f"{error} /clear starts again.", file=sys.stderr)
+                conversation.answer(text)
+            except (RequestError, EngineError) as error:
+                note(f"error: {error}")
+                has_failed = True
+    return int(has_failed and not sys.stdin.isatty())

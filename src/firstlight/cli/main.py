@@ -6,12 +6,15 @@ import os
 import sys
 import traceback
 
+from firstlight.console import inert
 from firstlight.errors import Cause, FirstlightError, StartError, explain_unforeseen
 from firstlight.version import __version__
 
 COMMANDS = {
     "serve": "Serve a model with the OpenAI API.",
-    "chat": "Talk to a model in the terminal.",
+    "chat": "Talk to a model, or to a server, in the terminal.",
+    "complete": "Have a model, or a server, continue texts in the terminal.",
+    "run-batch": "Answer a file of requests in OpenAI's batch format.",
     "plan": "Print what a start would do, without loading the model.",
     "selftest": "Run every kernel against the reference.",
     "bench": "Measure a model, or any OpenAI-compatible server.",
@@ -21,7 +24,7 @@ INTERRUPTED = 130
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:10}{about}" for name, about in COMMANDS.items())
+    commands = "\n".join(f"  {name:11}{about}" for name, about in COMMANDS.items())
     return f"usage: firstlight COMMAND ...\n\n{commands}\n\n`firstlight COMMAND --help` lists a command's flags."
 
 
@@ -35,7 +38,7 @@ def _run(arguments: list[str]) -> int:
         raise StartError(
             Cause.BAD_ARGUMENT, f"There is no command {command!r}.", *close, f"use one of: {', '.join(COMMANDS)}"
         )
-    status: int = importlib.import_module(f"firstlight.cli.{command}").run(arguments[1:])
+    status: int = importlib.import_module(f"firstlight.cli.{command.replace('-', '_')}").run(arguments[1:])
     return status
 
 
@@ -54,5 +57,5 @@ def main(arguments: list[str] | None = None) -> int:
         if "--debug" in arguments:
             traceback.print_exc()
         explained = error if isinstance(error, FirstlightError) else explain_unforeseen(error)
-        print(explained if isinstance(explained, StartError) else f"error: {explained}", file=sys.stderr)
+        print(inert(f"{'' if isinstance(explained, StartError) else 'error: '}{explained}"), file=sys.stderr)
         return 2 if isinstance(explained, StartError) and explained.cause is Cause.BAD_ARGUMENT else 1
