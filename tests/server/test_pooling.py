@@ -263,6 +263,24 @@ def test_a_bad_request_to_a_reranker(reranker, path, body, words):
     assert words in refusal(reranker, path, body)["message"]
 
 
+def test_each_of_vllms_fields_is_declared_or_has_a_verdict():
+    common = "model user truncate_prompt_tokens padding truncation_side request_id priority mm_processor_kwargs "
+    common += "cache_salt use_activation chat_template_kwargs "
+    inputs = "input messages add_special_tokens add_generation_prompt continue_final_message chat_template "
+    inputs += "media_io_kwargs "
+    vectors, pairs = "encoding_format embed_dtype endianness dimensions ", "max_tokens_per_query max_tokens_per_doc "
+    for path, names in {
+        EMBED: inputs + vectors,
+        "/pooling": inputs + vectors + "task",
+        "/classify": inputs,
+        "/score": pairs + "instruction queries documents items text_1 text_2 data_1 data_2",
+        RERANK: pairs + "instruction query documents top_n",
+        "/v2/embed": "input_type texts images inputs output_dimension embedding_types truncate max_tokens",
+    }.items():
+        body = POSTS[path].body
+        assert set((common + names).split()) <= {*body.__struct_fields__, *body.verdicts}
+
+
 def test_an_unknown_model_and_the_callers_id(embedder):
     assert embedder.post(EMBED, {"input": "x", "model": "text-embedding-3-small"}).status_code == 404
     assert answer(embedder, EMBED, input="x", request_id="mine")["id"] == "embd-mine"

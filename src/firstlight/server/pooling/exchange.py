@@ -30,7 +30,7 @@ class PoolingExchange:
         self._service, self._common = service, body
         self._adapter = service.check_model(body.model)
         self.pooling = require_task(service.intake.pooling, task)
-        self.id = f"{prefix}-{body.request_id or request_id}"
+        self.id = f"{prefix}-{request_id}"
         self.requests: list[Request] = []
         if body.priority and service.settings.scheduling_policy != "priority":
             raise RequestError("priority needs an engine started with --scheduling-policy priority.", "priority")

@@ -1,16 +1,25 @@
 """The bodies of pooling requests: vLLM's fields, and other APIs' names for them. A null field counts as unset."""
 
 import dataclasses
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
 from firstlight.errors import RequestError
 from firstlight.frontend.pooling.options import InputOptions
+from firstlight.server.verdicts import EVERYWHERE, Verdict, refused, without_bearing
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Texts = str | dict[str, Any] | list[str | dict[str, Any]]
 SIDES = {"START": "left", "END": "right"}
+VERDICTS = (
+    EVERYWHERE
+    | refused("padding", "these models were trained to ignore it", "do_not_pad", False)
+    | refused("late_chunking return_multivector", "each input is embedded alone, as one vector")
+    | refused("relevant_spans return_embeddings", "a document gets a score alone")
+    | refused("stream", "the reply comes whole")
+    | without_bearing("max_chunks_per_doc")  # no document is split
+)
 
 
 def first_given(*values: Any) -> Any:
@@ -18,13 +27,14 @@ def first_given(*values: Any) -> Any:
 
 
 class PoolingBody(msgspec.Struct, kw_only=True):
+    verdicts: ClassVar[dict[str, Verdict]] = VERDICTS
+
     model: str | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
     truncate: bool | Literal["NONE", "START", "END"] | None = None  # Jina's and Cohere's
     truncation: bool | None = None  # Voyage's
     truncation_direction: Literal["left", "right", "Left", "Right"] | None = None  # Text Embeddings Inference's
-    padding: Literal["do_not_pad", "max_length"] | None = None
     add_special_tokens: bool | None = None
     use_activation: bool | None = None
     activation: bool | None = None  # its name in older versions of vLLM
@@ -32,12 +42,8 @@ class PoolingBody(msgspec.Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
     priority: int | None = None
-    request_id: Annotated[str, msgspec.Meta(max_length=200)] | None = None
-    user: str | None = None
 
     def options(self) -> InputOptions:
-        if self.padding == "max_length":
-            raise RequestError("padding is not supported: these models were trained to ignore it.", "padding")
         asks = self.truncation or self.truncate not in (None, False, "NONE")
         side = self.truncation_side or self.truncation_direction or SIDES.get(str(self.truncate))
         return InputOptions(
@@ -73,9 +79,8 @@ class EmbeddingsBody(ClassifyBody, kw_only=True):
     endianness: Literal["native", "big", "little"] | None = None
     task: str | None = None  # vLLM's, or on /v1/embeddings also Jina's kind of input
     normalize: bool | None = None  # use_activation, in older versions of vLLM
-    normalized: bool | None = None  # Jina's, as are the next two
+    normalized: bool | None = None  # Jina's, as is the next
     embedding_type: Literal["float", "base64"] | None = None
-    late_chunking: bool | None = None
     input_type: str | None = None  # Voyage's, as are the next two
     output_dimension: int | None = None
     output_dtype: Literal["float"] | None = None
@@ -122,4 +127,3 @@ class RerankBody(PairsBody, kw_only=True):
     top_n: Count | None = None
     return_documents: bool | None = None
     rank_fields: list[str] | None = None
-    max_chunks_per_doc: int | None = None  # Cohere's bound on splitting a document, which never happens here

@@ -69,8 +69,6 @@ class Embeddings(_Vectors):
         input_type = body.task if body.task in INPUT_TYPES else None
         task = None if input_type else body.task
         super().__init__(service, body, task or (None if self.kind == "pooling" else "embed"), self.prefix, request_id)
-        if body.late_chunking:
-            raise RequestError("late_chunking is not supported: each input is embedded alone.", "late_chunking")
         if self.kind == "embedding" and task not in (None, "embed"):
             raise RequestError(f"This route embeds. For the task {task}, use /pooling or /{task}.", "task")
         activates = first_given(body.use_activation, body.normalize, body.normalized, body.activation)
