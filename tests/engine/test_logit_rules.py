@@ -14,6 +14,9 @@ TOKENS = range(12)
 def afresh(params, prompt, output, stops, words):
     banned = {word[-1] for word in words if output[len(output) - len(word) + 1 :] == word[:-1]}
     banned |= set(stops if len(output) < params.min_tokens else ())
+    if (last := params.repeat_last_n) is not None:
+        seen = [*(("prompt", token) for token in prompt), *(("output", token) for token in output)][::-1][:last]
+        prompt, output = ([token for part, token in seen if part == own] for own in ("prompt", "output"))
     return [
         (
             -np.inf if token in banned else params.logit_bias.get(token, 0),
@@ -31,7 +34,8 @@ def spread(edits):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_edits_follow_the_history_and_a_fork_leaves_no_mark(seed):
+@pytest.mark.parametrize("windowed", [False, True])
+def test_edits_follow_the_history_and_a_fork_leaves_no_mark(seed, windowed):
     dice = random.Random(seed)
     params = SamplingParams(
         presence_penalty=dice.choice([0, 0.5]),
@@ -39,6 +43,7 @@ def test_edits_follow_the_history_and_a_fork_leaves_no_mark(seed):
         repetition_penalty=dice.choice([1, 1.5]),
         min_tokens=dice.choice([0, 1, 6]),
         logit_bias=dict.fromkeys(dice.sample(TOKENS, dice.randrange(4)), 3),
+        repeat_last_n=seed % 8 if windowed else None,
     )
     prompt, stops, output = dice.choices(TOKENS, k=4), dice.sample(TOKENS, 2), []
     words = [dice.choices(TOKENS[:5], k=dice.randint(1, 3)) for _ in range(dice.randrange(6))]

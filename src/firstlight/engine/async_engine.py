@@ -104,6 +104,8 @@ class AsyncEngine:
         """Leaving the block aborts whatever has not finished."""
         outputs, call = OutputStream(requests), object()
         sequences, tokens = outputs.unfinished, sum(len(item.prompt.tokens) * item.params.n for item in requests)
+        if requests[0].pools:
+            sequences = -(-sequences // limits.INPUTS_A_SEQUENCE)
         picture_bytes = sum(picture.pixels.nbytes for item in requests for picture in item.prompt.pictures)
         if picture_bytes and self._picture_bytes and self._picture_bytes + picture_bytes > limits.QUEUED_PICTURE_BYTES:
             raise RequestError("The queue is full of pictures. Try again shortly.", status=429)

@@ -24,6 +24,14 @@ ANTHROPIC_TYPES = {
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
+class CodedError(RequestError):
+    """Anthropic's SDKs act on its `code`."""
+
+    def __init__(self, message: str, param: str, status: int, code: str) -> None:
+        super().__init__(message, param, status)
+        self.code = code
+
+
 def json_response(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
@@ -55,7 +63,8 @@ def error_body(error: Exception) -> Json:
 def anthropic_error_body(error: Exception) -> Json:
     details = error_body(error)["error"]
     kind = ANTHROPIC_TYPES.get(details["code"], "invalid_request_error" if details["code"] < 500 else "api_error")
-    return {"type": "error", "error": details | {"type": kind}}
+    coded = {"details": {"error_code": error.code}} if isinstance(error, CodedError) else {}
+    return {"type": "error", "error": details | {"type": kind} | coded}
 
 
 def error_response(error: Exception, scope: Scope) -> Response:
