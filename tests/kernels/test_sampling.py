@@ -109,3 +109,15 @@ def test_screening_the_output_layer_changes_no_draw(kernel, seed, vocabulary, wi
         drawn = screened.run(batch).samples.tokens.tolist()
         batch.sampling.rows["logprobs"] = 0  # which needs every logit
         assert drawn == whole.run(batch).samples.tokens.tolist()
+
+
+@pytest.mark.parametrize("kernel", ALL)
+def test_listed_tokens_take_the_place_of_the_likeliest(kernel):
+    random = np.random.default_rng(0)
+    case = example(ops.Sample, [150], random, vocabulary=257)
+    sampling = case.batches[0].sampling
+    rows = np.flatnonzero(sampling.rows["logprobs"] == 4)[::2].tolist()
+    sampling.listed = {row: random.choice(257, 4, replace=False) for row in rows}
+    agree(case, kernel)
+    found = load(case, kernel).run(case.batches[0]).samples.top_tokens
+    assert np.array_equal(found[rows], np.stack(list(sampling.listed.values())))

@@ -115,7 +115,4 @@ class Sample(Op):
         allowed = random.random((1, -(-vocabulary // 32) * 32)) < 0.5
         allowed[:, max(0, vocabulary - 4) : vocabulary] = True
         masks = np.packbits(allowed, axis=1, bitorder="little").view(np.uint32)
-        lists = {row: int(count) for row, count in enumerate(settings["logprobs"]) if count > 0 and row % 2}
-        listed = {row: random.choice(vocabulary, count, replace=False) for row, count in lists.items()}
-        batch.sampling = Sampling(settings, edits.ravel(), masks, listed)
-        batch.selected = np.arange(rows, dtype=np.int32)
+        batch.sampling, batch.selected = Sampling(settings, edits.ravel(), masks), np.arange(rows, dtype=np.int32)
