@@ -1,6 +1,7 @@
 """The routes for embeddings, scores, reranking and classification, on small random models."""
 
 import base64
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from firstlight.server.pooling import routes
 from firstlight.server.posts import POSTS
 from support import retrieval
-from support.retrieval import CLS, LENGTH, SEP
+from support.retrieval import CLS, LENGTH, SEP, WORDS
 from support.scripted import scripted
 
 EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
@@ -222,7 +223,7 @@ def test_a_model_says_what_it_is_when_asked_for_another_task(actor, embedder, re
         ({"input": [[9906, 1917]]}, "input", "check_embedding_ctx_length=False"),
         ({"input": [-1]}, "input", "out of vocabulary"),
         ({"input": [{"image": "a.png"}]}, "input", "no pictures"),
-        ({"input": ["x"] * 20_000}, "input", "above the limit"),
+        ({"input": ["x"] * 20_000}, "input", "above the limit of 16,384"),
         ({"dimensions": 0}, "dimensions", "from 1 to this model's 128"),
         ({"dimensions": 129}, "dimensions", "from 1 to this model's 128"),
         ({"truncate_prompt_tokens": LENGTH + 1}, "truncate_prompt_tokens", "48"),
@@ -281,6 +282,15 @@ def test_each_of_vllms_fields_is_declared_or_has_a_verdict():
         assert set((common + names).split()) <= {*body.__struct_fields__, *body.verdicts}
 
 
+@pytest.mark.slow
+def test_several_clients_may_each_send_openais_most_inputs(embedder):
+    texts = [" ".join(WORDS[int(digit) % 7] for digit in str(number)) for number in range(2048)]
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda _: embedded(embedder, texts), range(4)))
+    for vectors in replies:
+        np.testing.assert_allclose(vectors[::97], embedded(embedder, texts[::97]), atol=1e-5)
+
+
 def test_an_unknown_model_and_the_callers_id(embedder):
     assert embedder.post(EMBED, {"input": "x", "model": "text-embedding-3-small"}).status_code == 404
     assert answer(embedder, EMBED, input="x", request_id="mine")["id"] == "embd-mine"
@@ -297,7 +307,8 @@ PAIR = {"query": "x", "documents": ["x"]}
 BASES = {"rerank": PAIR, "score": {"queries": "x", "documents": "x"}, "v2/embed": {"texts": ["x"]}, "": {"input": "x"}}
 
 
-@settings(max_examples=150)
+@pytest.mark.slow
+@settings(max_examples=1500)
 @given(path=st.sampled_from(list(routes.POSTS)), data=st.data())
 def test_no_field_gives_a_5xx(embedder, reranker, path, data):
     fields = data.draw(st.dictionaries(st.sampled_from(POSTS[path].body.__struct_fields__), VALUES, max_size=2))

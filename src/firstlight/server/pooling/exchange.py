@@ -18,8 +18,6 @@ from firstlight.server.pooling.protocol import PoolingBody
 from firstlight.server.replies import Json
 from firstlight.server.service import Service
 
-MOST_INPUTS = 16_384
-MOST_NUMBERS = 1 << 24  # in all of a request's vectors: 4,096 of 4,096 numbers
 NUMBER_BYTES, ENTRY_BYTES = 22, 100  # as JSON
 
 
@@ -39,7 +37,7 @@ class PoolingExchange:
         """Before any work on them."""
         if not count:
             raise RequestError(f"{name} is empty.", name)
-        most = min(MOST_INPUTS, MOST_NUMBERS // self.pooling.width, self._service.settings.max_num_queued_reqs)
+        most = min(limits.INPUTS, limits.POOLED_NUMBERS // self.pooling.width)
         if count > most:
             raise RequestError(f"{name} has {count:,} entries, above the limit of {most:,}. Send them in parts.", name)
 
