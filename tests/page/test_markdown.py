@@ -154,6 +154,13 @@ def test_odd_text_of_a_million_characters_ends_and_stays_shallow(page, first, se
     assert 2 < page.evaluate(deepest, [first, second]) < 120
 
 
+def test_an_endless_word_is_broken_up_except_in_code(page):
+    word = "ب" * 2047 + "🙂" * 2
+    assert page.evaluate(RENDER, [[f"{word}\n```\n{word}"], False]) == f"<p>{word[:-1]} 🙂</p>" + code(word)
+    accents = "\u0301" * 2048
+    assert page.evaluate(RENDER, [[f"```\n{accents * 2}"], False]) == code(f"{accents} {accents}")
+
+
 def test_a_selection_outlasts_the_text_that_follows(page):
     selecting = """async () => {
         const {Markdown} = await import("./page/markdown.js");

@@ -1,6 +1,6 @@
 // Markdown's blocks, in one pass over the lines. A tree's nodes are strings, and {tag, attributes, children}.
 
-import { parseInline } from "./inline.js";
+import { breakUp, parseInline } from "./inline.js";
 import { node } from "./tree.js";
 
 const MAX_DEPTH = 24; // of lists and quotes, which bounds the work for a line; deeper markers are text
@@ -167,7 +167,8 @@ class Parser {
 }
 
 function codeTree({ fence, language, lines }) {
-  const code = fence ? lines.join("\n") : lines.join("\n").trimEnd();
+  const text = lines.join("\n").replace(/\p{M}+/gu, breakUp); // code does not wrap, so only accents are costly
+  const code = fence ? text : text.trimEnd();
   const copy = node("button", ["Copy"], { type: "button", "data-action": "copy-code" });
   const caption = node("figcaption", [node("span", [language]), copy]);
   return node("figure", [caption, node("pre", [node("code", [code])], { tabindex: "0" })]);

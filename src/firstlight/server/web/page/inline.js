@@ -3,6 +3,9 @@
 import { node } from "./tree.js";
 
 const MAX_OPENERS = 24; // that wait for their closers, which bounds both the search and the depth
+// A browser's time to wrap a word of joined letters or piled accents grows with the square of its length.
+const LONGEST_WORD = 2048;
+const WORD_PIECE = new RegExp(`.{1,${LONGEST_WORD}}`, "gu");
 const TOKEN = /\\[!-/:-@[-`{-~\n]|`+|\*+|_+|~+|\$\$|!?\[|\]|<(?=https?:|mailto:)|\bhttps?:\/\//g;
 const TARGET = /\( ?(?:<([^<>\n]*)>|((?:[^\s()]|\([^\s()]*\)){1,4096}))(?: "[^"\n]*")? ?\)/y;
 const UNFINISHED_TARGET = /\([^\s()]*$/y;
@@ -173,7 +176,12 @@ class Parser {
   }
 }
 
+export function breakUp(word) {
+  return word.length > LONGEST_WORD ? word.match(WORD_PIECE).join(" ") : word;
+}
+
 /** If the text `isOpen`, what it leaves unfinished is shown as it will be, and not as stray marks. */
 export function parseInline(text, isOpen) {
-  return new Parser(isOpen ? text.replace(/[*_~]{1,3}$/, "") : text, isOpen).parse();
+  const decided = isOpen ? text.replace(/[*_~]{1,3}$/, "") : text;
+  return new Parser(decided.replace(/\S+/g, breakUp), isOpen).parse();
 }
