@@ -1,10 +1,20 @@
 """The official clients' higher-level calls: Anthropic's messages, the Responses API, and parsed replies."""
 
+import json
+import threading
+from unittest import mock
+
 import anthropic
 import openai
 import pydantic
 import pytest
+from openai.types.responses import ResponseErrorEvent, ResponseFailedEvent
 
+from firstlight.engine.generation import Generation
+from firstlight.errors import EngineError
+from firstlight.server import endpoint
+from firstlight.server.responses.reply import Responses
+from support.agents import strict_anthropic, strict_openai
 from support.chats import ARGUMENTS, HELLO, WEATHER, WEATHER_SCHEMA, hermes
 
 SCRIPT = f"<think>hm</think>Looking.{hermes()}"
@@ -18,7 +28,7 @@ class Forecast(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def claude(actor):
-    return anthropic.Anthropic(base_url=actor.url, api_key="none", max_retries=0)
+    return strict_anthropic(actor)
 
 
 def test_anthropic_tool_round_trip(actor, claude):
@@ -33,7 +43,10 @@ def test_anthropic_tool_round_trip(actor, claude):
         assert (thinking.thinking, text.text, call.name, call.input) == ("hm", "Looking.", "weather", FORECAST)
         assert (message.stop_reason, message.usage.output_tokens) == ("tool_use", len(actor.script))
     counted = claude.messages.count_tokens(**{key: value for key, value in ask.items() if key != "max_tokens"})
-    assert counted.input_tokens == streamed.usage.input_tokens + streamed.usage.cache_read_input_tokens
+    usage = streamed.usage
+    assert (
+        counted.input_tokens == usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
+    )
 
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "rain"}
     history = [*HELLO, {"role": "assistant", "content": whole.content}, {"role": "user", "content": [result]}]
@@ -51,7 +64,7 @@ def test_anthropic_limits_and_errors(actor, claude):
 
 
 def test_responses_tool_round_trip(actor):
-    responses = actor.client().responses
+    responses = strict_openai(actor).responses
     ask = {"model": "m", "input": "hi", "tools": [{"type": "function", **WEATHER["function"]}]}
     actor.say(SCRIPT)
     whole = responses.create(**ask)
@@ -62,14 +75,12 @@ def test_responses_tool_round_trip(actor):
     for response in (whole, streamed):
         reasoning, _, call = response.output
         assert (reasoning.content[0].text, response.output_text, call.arguments) == ("hm", "Looking.", ARGUMENTS)
-        assert (response.status, response.usage.output_tokens_details.reasoning_tokens) == ("completed", 4)
+        assert (response.status, response.usage.output_tokens_details.reasoning_tokens) == ("completed", 2)
 
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "rain"}
     actor.say("It rains.")
     cut = responses.create(**ask | {"input": [*HELLO, *whole.output, result], "max_output_tokens": 2})
     assert (cut.output_text, cut.status, cut.incomplete_details.reason) == ("It", "incomplete", "max_output_tokens")
-    with pytest.raises(openai.BadRequestError, match="keeps no responses"):
-        responses.create(model="m", input="hi", previous_response_id=whole.id)
 
 
 def test_replies_parse_into_a_class(actor, claude):
@@ -88,3 +99,55 @@ def test_openai_collects_streamed_calls(actor):
     with actor.client().chat.completions.stream(model="m", messages=HELLO, tools=[tool]) as stream:
         calls = stream.get_final_completion().choices[0].message.tool_calls
     assert [call.function.parsed_arguments for call in calls] == [Forecast(**FORECAST)] * 2
+
+
+def test_streams_speak_while_a_prompt_is_read(actor, monkeypatch):
+    spoken, draw = threading.Event(), Generation._draw
+
+    def held(*arguments):
+        assert spoken.wait(60)
+        return draw(*arguments)
+
+    monkeypatch.setattr(endpoint, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(Generation, "_draw", held)
+    actor.say("Yes.")
+    with strict_openai(actor).responses.stream(model="m", input="hi") as stream:
+        early = [next(stream).type for _ in range(3)]
+        spoken.set()
+        assert early == ["response.created", "response.in_progress", "response.in_progress"]
+        assert stream.get_final_response().output_text == "Yes."
+    spoken.clear()
+    with strict_anthropic(actor).messages.with_streaming_response.create(
+        model="m", max_tokens=9, messages=HELLO, stream=True
+    ) as response:
+        first = next(lines := response.iter_lines())
+        spoken.set()
+        assert (first, "event: message_stop" in list(lines)) == ("event: ping", True)
+
+
+def test_a_response_that_fails_in_its_stream_says_so_for_codex_too(actor, monkeypatch):
+    monkeypatch.setattr(Responses, "whole", mock.Mock(side_effect=EngineError("No luck.")))
+    actor.say("Yes.")
+    lines = actor.post("/v1/responses", {"input": "hi", "stream": True}).text.splitlines()
+    *_, error, failed = (json.loads(line[6:]) for line in lines if line.startswith("data: "))
+    assert ResponseErrorEvent.model_validate(error).message == "No luck."
+    assert ResponseFailedEvent.model_validate(failed).response.error.message == "No luck."
+
+
+def test_the_tool_runner_goes_on_without_a_thread(actor):
+    @anthropic.beta_tool
+    def weather(city: str, days: int) -> str:
+        """A forecast."""
+        actor.say("It rains.")
+        return "rain"
+
+    actor.say(hermes())
+    runner = strict_anthropic(actor).beta.messages.tool_runner(
+        model="m", max_tokens=99, messages=HELLO, tools=[weather]
+    )
+    first, last = runner
+    counts = [
+        own.input_tokens + own.cache_read_input_tokens + own.cache_creation_input_tokens
+        for own in (first.usage, last.usage)
+    ]
+    assert (last.content[0].text, counts[1] > counts[0] + len(ARGUMENTS)) == ("It rains.", True)

@@ -1,5 +1,6 @@
 """Chat messages in the shapes that clients send, made into the shape that templates expect."""
 
+import base64
 import contextlib
 import json
 from typing import Any
@@ -11,6 +12,7 @@ from firstlight.frontend.turns import checkpoint
 Message = dict[str, Any]
 TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 PICTURE_KINDS = ("image_url", "input_image", "image", "image_pil")
+FILE_KINDS = ("file", "input_file")
 PICTURE_KEYS = ("image_url", "image", "image_pil", "url")
 
 
@@ -44,7 +46,8 @@ def _picture(part: Message, where: str) -> Message:
     source = next((part[key] for key in PICTURE_KEYS if part.get(key) is not None), None)
     source = source.get("url") if isinstance(source, dict) else source
     if source is None:
-        raise _wrong(where, "needs an image_url with a url")
+        reason = ": this server keeps no files" if part.get("file_id") else ""
+        raise _wrong(where, f"needs an image_url with a url{reason}")
     return {"type": "image", "image": source}
 
 
@@ -58,7 +61,38 @@ def _thinking(part: Message, where: str) -> Message:
     return {"type": "thinking", "thinking": "".join(map(str, texts))}
 
 
-def _part(part: Any, where: str) -> Message:
+def file_text(data: str, where: str) -> str:
+    """The text of a file that was sent as base64, or as a data URL."""
+    try:
+        content = base64.b64decode("".join(data.rpartition(",")[2].split()), validate=True)
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeError:
+        text = "\0"
+    except ValueError as error:
+        raise _wrong(where, "has data that is not base64") from error
+    if text.startswith("%PDF-") or "\0" in text:
+        raise _wrong(where, "is a PDF or another file that is not Unicode text. Send its text, or pictures of it")
+    return text.replace("\r\n", "\n")
+
+
+def document(text: str, **labels: str | None) -> str:
+    """How the model is shown a file or a search result."""
+    head = "".join(f"{name}: {value}\n" for name, value in labels.items() if value)
+    return f"<document>\n{head}{text}\n</document>"
+
+
+def _file(part: Message, where: str) -> Message:
+    file = part["file"] if isinstance(part.get("file"), dict) else part
+    if not isinstance(data := file.get("file_data"), str):
+        raise _wrong(where, "needs its content as file_data: this server keeps no files and fetches only pictures")
+    return {"type": "text", "text": document(file_text(data, where), title=file.get("filename"))}
+
+
+def tool_reference(name: object) -> str:
+    return f"The tool {name} is now available."
+
+
+def read_part(part: Any, where: str) -> Message:
     checkpoint()
     part = {"text": part} if isinstance(part, str) else part
     kind = part.get("type", "image" if part.keys() & PICTURE_KEYS else "text") if isinstance(part, dict) else None
@@ -68,8 +102,12 @@ def _part(part: Any, where: str) -> Message:
         return _picture(part, where)
     if kind == "thinking":
         return _thinking(part, where)
+    if kind in FILE_KINDS:
+        return _file(part, where)
+    if kind == "tool_reference" and isinstance(part.get("name"), str):
+        return {"type": "text", "text": tool_reference(part["name"])}
     if kind not in TEXT_KEYS:
-        raise _wrong(where, f"has the type {kind!r:.40}. firstlight takes text and pictures, not video, audio or files")
+        raise _wrong(where, f"has the type {kind!r:.40}. firstlight takes text and pictures, not video or audio")
     if not isinstance(text := part.get(TEXT_KEYS[kind]), str):
         raise _wrong(where, f"needs a string as its {TEXT_KEYS[kind]}")
     return {"type": "text", "text": text}
@@ -81,7 +119,7 @@ def _content(content: Any, where: str, is_reply: bool) -> tuple[str | list[Messa
         return content or "", ""
     if not isinstance(content, list):
         raise _wrong(where, "must be a string or a list of parts")
-    parts = [_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
+    parts = [read_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
     thoughts = [part["thinking"] for part in parts if "thinking" in part]
     shown = [
         {"type": "text", "text": part["thinking"]} if "thinking" in part else part

@@ -5,6 +5,7 @@ Python runs one thread at a time anyway, and each busy thread lengthens the engi
 
 import asyncio
 import contextlib
+import contextvars
 import heapq
 import itertools
 import math
@@ -12,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from firstlight.errors import RequestError
@@ -170,7 +172,8 @@ class Offload:
 
     async def run(self, work: Callable[[], Outcome], size: int, seconds: float = math.inf) -> Outcome:
         """`size` is in bytes, and `seconds` limits its CPU time. Cancelling ends the work at its next checkpoint."""
-        self._open.add(job := _Job(self._queue, size, seconds, work))
+        in_context = partial(contextvars.copy_context().run, work)  # which says whose request it is
+        self._open.add(job := _Job(self._queue, size, seconds, in_context))
         try:
             self._queue.add(job)
             outcome: Outcome = await job.outcome

@@ -4,41 +4,24 @@ from typing import Any, Literal
 
 import msgspec
 
-from firstlight.errors import RequestError
-from firstlight.server.parsing import convert
-from firstlight.server.replies import Json
+from firstlight.config import limits
+from firstlight.server.anthropic.tools import Toolbox
+from firstlight.server.anthropic.turns import Turn, TurnReader
+from firstlight.server.openai.translation import Transcript, check_below, left_out, split, wrong
+from firstlight.server.replies import CodedError, Json
+from firstlight.server.service import Service
+from firstlight.server.verdicts import refused, without_bearing
 
-
-class Source(msgspec.Struct):
-    type: Literal["base64", "url"]
-    media_type: str = ""
-    data: str = ""
-    url: str = ""
-
-
-class Content(msgspec.Struct):
-    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
-    text: str = ""
-    thinking: str = ""
-    source: Source | None = None
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = {}
-    tool_use_id: str = ""
-    is_error: bool | None = None
-    content: "str | list[Content] | None" = None
-
-
-class Turn(msgspec.Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Content]
-
-
-class Tool(msgspec.Struct):
-    name: str
-    input_schema: dict[str, Any]
-    description: str | None = None
-    strict: bool | None = None
+VERDICTS = (
+    refused("container", "this server runs no code")
+    | refused("compaction", "ask the model for a summary in a user turn")
+    # These concern the billing, routing or caching of Anthropic's service.
+    | without_bearing(
+        """metadata cache_control diagnostics inference_geo service_tier speed user_profile_id workspace_id betas
+        billing_policy fallbacks fallback_credit_token server_timeout_minutes resumption"""
+    )
+)
+DEFAULT_TRIGGERS = {"clear_tool_uses": 100_000, "compact": 150_000}  # in tokens
 
 
 class ToolChoice(msgspec.Struct):
@@ -48,7 +31,9 @@ class ToolChoice(msgspec.Struct):
 
 
 class Thinking(msgspec.Struct):
-    type: str
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
+    budget_tokens: int | None = None
+    display: str | None = None
 
 
 class OutputFormat(msgspec.Struct):
@@ -58,93 +43,116 @@ class OutputFormat(msgspec.Struct):
 class OutputConfig(msgspec.Struct):
     format: OutputFormat | None = None
     effort: str | None = None
+    task_budget: dict[str, Any] | None = None
+
+
+class Amount(msgspec.Struct):
+    type: str
+    value: int | None = None
+
+
+class Edit(msgspec.Struct):
+    type: str
+    keep: Amount | Literal["all"] | None = None
+    trigger: Amount | None = None
+
+
+class ContextManagement(msgspec.Struct):
+    edits: list[Edit] = []
+
+
+class Thread(msgspec.Struct):
+    type: Literal["create", "continue"]
 
 
 class MessagesBody(msgspec.Struct):
+    """Also takes the sampling fields of a chat request, and its `cache_salt`."""
+
     messages: list[Turn]
     model: str | None = None
     max_tokens: int | None = None
-    system: str | list[Content] | None = None
+    system: str | list[dict[str, Any]] | None = None
     stop_sequences: list[str] | None = None
     stream: bool | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
-    tools: list[Tool] | None = None
+    tools: list[dict[str, Any]] | None = None
     tool_choice: ToolChoice | None = None
+    mcp_servers: list[dict[str, Any]] | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None
+    context_management: ContextManagement | None = None
+    thread: Thread | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    metadata: dict[str, Any] | None = None
 
 
-def _blocks(content: str | list[Content] | None) -> list[Content]:
-    return [Content("text", content)] if isinstance(content, str) else content or []
+def _apply_edits(edits: list[Edit], transcript: Transcript) -> list[tuple[int, str]]:
+    """Clears thinking. Returns the lengths past which the other edits would be due."""
+    due = []
+    for edit in edits:
+        kind, trigger = edit.type.rpartition("_")[0], edit.trigger or Amount("input_tokens")
+        if kind == "clear_thinking":
+            keep = edit.keep or Amount("thinking_turns", 1)
+            if isinstance(keep, Amount) and keep.value is not None:
+                transcript.forget_reasoning(max(keep.value, 0))
+        elif kind not in DEFAULT_TRIGGERS:
+            raise wrong("context_management", f"has an edit of the type {edit.type!r:.60}, which is not known")
+        elif trigger.type != "tool_uses":
+            due.append((trigger.value or DEFAULT_TRIGGERS[kind], kind))
+        elif sum(len(message.get("tool_calls", ())) for message in transcript.messages) > (trigger.value or 0):
+            problem = f"asks for {kind} past {trigger.value} tool uses"
+            raise wrong("context_management", f"{problem}. This server does not do that: shorten it in the client")
+    return sorted(due)
 
 
-def _parts(blocks: list[Content]) -> list[Json]:
-    parts: list[Json] = []
-    for block in blocks:
-        if block.type == "text":
-            parts.append({"type": "text", "text": block.text})
-        elif block.type == "image":
-            if block.source is None:
-                raise RequestError("An image block needs a source.", "messages")
-            url = block.source.url or f"data:{block.source.media_type};base64,{block.source.data}"
-            parts.append({"type": "image_url", "image_url": {"url": url}})
-    return parts
-
-
-def _messages(turn: Turn) -> list[Json]:
-    blocks = _blocks(turn.content)
-    results: list[Json] = [
-        {
-            "role": "tool",
-            "tool_call_id": block.tool_use_id,
-            "content": ["Error:"] * bool(block.is_error) + _parts(_blocks(block.content)),
-        }
-        for block in blocks
-        if block.type == "tool_result"
-    ]
-    calls = [block for block in blocks if block.type == "tool_use"]
-    message = {
-        "role": turn.role,
-        "content": _parts(blocks),
-        "reasoning": "".join(block.thinking for block in blocks) or None,
-        "tool_calls": [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.input}}
-            for call in calls
-        ],
+def _tool_fields(choice: ToolChoice | None, toolbox: Toolbox) -> Json:
+    if choice is None:
+        return {"tools": toolbox.offered()}
+    if choice.type in ("any", "tool"):
+        toolbox.check_callable(choice.name if choice.type == "tool" else None)
+        toolbox.load(choice.name)
+    choices = {"any": "required", "tool": {"type": "function", "function": {"name": choice.name}}}
+    return {
+        "tools": toolbox.offered(),
+        "tool_choice": choices.get(choice.type, choice.type),
+        "parallel_tool_calls": not choice.disable_parallel_tool_use,
     }
-    return results + [message] * (len(results) < len(blocks) or not blocks)
 
 
-def _tool(tool: Tool) -> Json:
-    function = {
-        "name": tool.name,
-        "description": tool.description,
-        "parameters": tool.input_schema,
-        "strict": tool.strict,
-    }
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+def _output_fields(body: MessagesBody, effort: str | None) -> Json:
+    config, thinking = body.output_config or OutputConfig(), body.thinking
+    variables: Json = {"enable_thinking": thinking.type != "disabled"} if thinking else {}
+    variables |= {"reasoning_effort": effort or config.effort} if effort or config.effort else {}
+    fields: Json = {"chat_template_kwargs": variables | (body.chat_template_kwargs or {})}
+    if thinking and thinking.type == "enabled":
+        fields["thinking_token_budget"] = thinking.budget_tokens
+    if output := body.output_format or config.format:
+        fields["structured_outputs"] = {"json": output.schema}
+    if config.task_budget:
+        left_out("output_config.task_budget", "only Claude has learnt to pace itself by one")
+    return fields
 
 
-def as_chat(fields: Json) -> Json:
-    body = convert(fields, MessagesBody)
-    turns = [Turn("system", body.system), *body.messages] if body.system else body.messages
-    messages = [message for turn in turns for message in _messages(turn)]
-    chat = {name: getattr(body, name) for name in ("model", "max_tokens", "stream", "temperature", "top_p", "top_k")}
-    chat |= {"messages": messages, "stop": body.stop_sequences, "tools": [_tool(tool) for tool in body.tools or []]}
-    chat["continue_final_message"] = bool(messages) and messages[-1]["role"] == "assistant"
-    thinking: Json = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
-    if body.output_config and body.output_config.effort:
-        thinking["reasoning_effort"] = body.output_config.effort
-    chat["chat_template_kwargs"] = thinking | (body.chat_template_kwargs or {})
-    if choice := body.tool_choice:
-        choices = {"any": "required", "tool": {"function": {"name": choice.name}}}
-        chat["tool_choice"] = choices.get(choice.type, choice.type)
-        chat["parallel_tool_calls"] = not choice.disable_parallel_tool_use
-    if output := body.output_format or (body.output_config.format if body.output_config else None):
-        chat["structured_outputs"] = {"json": output.schema}
-    return chat
+def as_chat(service: Service, fields: Json) -> tuple[MessagesBody, Json]:
+    body, chat = split(fields, MessagesBody, VERDICTS)
+    if body.thread and body.thread.type == "continue":  # at this code, the SDKs send the whole conversation again
+        message = "This server keeps no thread to continue. Send the whole conversation as messages."
+        raise CodedError(message, "thread", 404, "thread_not_found")
+    limits.check_limit(len(body.messages), limits.MESSAGES, "messages", "messages")
+    if body.mcp_servers:
+        left_out("mcp_servers", "this server calls no other")
+    toolbox = Toolbox(body.tools or [])
+    reader = TurnReader(toolbox)
+    reader.read(body.system, body.messages)
+    due = _apply_edits(body.context_management.edits if body.context_management else [], reader.transcript)
+    own = {name: getattr(body, name) for name in ("model", "stream", "max_tokens", "temperature", "top_p", "top_k")}
+    own |= _tool_fields(body.tool_choice, toolbox) | _output_fields(body, reader.effort)
+    messages = reader.transcript.finished(service, bool(own["tools"]))
+    own |= {"messages": messages, "stop": body.stop_sequences}
+    own["continue_final_message"] = bool(messages) and messages[-1]["role"] == "assistant"
+    chat |= {name: value for name, value in own.items() if value is not None}
+    for tokens, kind in due[:1]:
+        check_below(service, chat, tokens, kind)
+    return body, chat

@@ -1,115 +1,159 @@
 """A request of the Responses API, as a chat request."""
 
+import bisect
+import itertools
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
 
 from firstlight.errors import RequestError
-from firstlight.server.parsing import convert
+from firstlight.frontend.history import SYSTEM_ROLES
+from firstlight.server.openai.translation import check_below, left_out, prompt_length, split, text_part, wrong
 from firstlight.server.replies import Json
+from firstlight.server.responses.history import History, resolve
+from firstlight.server.responses.items import Format, ItemReader, ReasoningOptions, TextOptions
+from firstlight.server.responses.store import store_of
+from firstlight.server.responses.tools import Toolbox, ToolChoice
+from firstlight.server.service import Service
+from firstlight.server.verdicts import refused, without_bearing
+
+VERDICTS = (
+    refused("background", "a response is made while its request is open, so stream a long one")
+    | refused("conversation", "this server keeps no conversations, so use previous_response_id")
+    | refused("prompt", "this server keeps no prompt templates, so send instructions and input")
+    | refused("personality", "describe it in instructions")
+    | refused("enable_response_messages", "--enable-log-requests logs the prompt as the model gets it")
+    | refused("previous_input_messages", "send them as input, or use previous_response_id")
+    # These concern the billing, routing or caching of OpenAI's service, or the tools that it runs.
+    | without_bearing(
+        """user safety_identifier service_tier prompt_cache_key prompt_cache_retention max_tool_calls stream_options
+        client_metadata access_programs storage_routing background_options image"""
+    )
+)
+LOGPROBS, SEALED_REASONING = "message.output_text.logprobs", "reasoning.encrypted_content"
 
 
-class Summary(msgspec.Struct):
-    text: str = ""
+class Compaction(msgspec.Struct):
+    type: Literal["compaction"]
+    compact_threshold: int | None = None
 
 
-class Item(msgspec.Struct):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
-    role: str = "user"
-    content: str | list[dict[str, Any]] | None = None
-    summary: list[Summary] | None = None
-    call_id: str = ""
-    name: str = ""
-    arguments: str = ""
-    output: str | list[dict[str, Any]] = ""
-
-
-class Format(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    schema: dict[str, Any] | None = None
-
-
-class TextOptions(msgspec.Struct):
-    format: Format | None = None
-
-
-class ReasoningOptions(msgspec.Struct):
-    effort: str | None = None
-
-
-class NamedTool(msgspec.Struct):
-    name: str
+class CacheOptions(msgspec.Struct):
+    prewarm: bool | None = None
 
 
 class ResponsesBody(msgspec.Struct):
-    input: str | list[Item]
+    """Also takes the sampling fields of a chat request, and its `structured_outputs`."""
+
+    input: str | list[dict[str, Any]] | None = None
     model: str | None = None
     instructions: str | None = None
-    max_output_tokens: int | None = None
+    previous_response_id: str | None = None
+    store: bool = True
     stream: bool | None = None
+    max_output_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
     top_logprobs: int | None = None
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
-    parallel_tool_calls: bool | None = None
-    text: TextOptions | None = None
-    reasoning: ReasoningOptions | None = None
-    truncation: Literal["auto", "disabled"] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    include: list[str] = []
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool = True
+    text: TextOptions = msgspec.field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    context_management: list[Compaction] = []
+    prompt_cache_options: CacheOptions = msgspec.field(default_factory=CacheOptions)
+    cache_salt: str | None = None
     metadata: dict[str, Any] | None = None
-    store: bool | None = None
-    user: str | None = None
 
 
-def _messages(items: list[Item]) -> list[Json]:
-    """An assistant's reasoning, text and calls come as separate items, and make one turn."""
-    messages: list[Json] = []
-    for item in items:
-        if item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-            continue
-        if item.type == "message" and item.role != "assistant":
-            messages.append({"role": item.role, "content": item.content})
-            continue
-        last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or (
-            item.type != "function_call" and (last["content"] or last["tool_calls"])
-        ):
-            messages.append(last := {"role": "assistant", "content": None, "tool_calls": []})
-        if item.type == "function_call":
-            function = {"name": item.name, "arguments": item.arguments}
-            last["tool_calls"].append({"id": item.call_id, "type": "function", "function": function})
-        elif item.type == "reasoning":
-            parts = [str(part.get("text", "")) for part in item.content] if isinstance(item.content, list) else []
-            last["reasoning"] = "".join(parts or [part.text for part in item.summary or []])
-        else:
-            last["content"] = item.content
-    return messages
+@dataclass
+class Translation:
+    body: ResponsesBody
+    chat: Json
+    toolbox: Toolbox
+    history: History
 
 
-def _tool(tool: Json) -> Json:
-    if tool.get("type") != "function":
-        raise RequestError(f"Only function tools are supported, not {tool.get('type')!r:.60}.", "tools")
-    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+def _response_format(form: Format | None) -> Json | None:
+    if form is None or form.type == "text":
+        return None
+    if form.type == "json_object":
+        return {"type": form.type}
+    if form.schema is None:
+        raise wrong("text.format", "needs a schema, beside its type")
+    fields = {"name": form.name, "description": form.description, "schema": form.schema, "strict": form.strict}
+    return {"type": form.type, "json_schema": fields}
 
 
-def as_chat(fields: Json) -> Json:
-    body = convert(fields, ResponsesBody)
-    if body.top_logprobs:
-        raise RequestError("Logprobs come from /v1/chat/completions, not from this route.", "top_logprobs")
-    system = [Item(role="system", content=body.instructions)] if body.instructions else []
-    same = "model", "stream", "temperature", "top_p", "top_k", "seed", "parallel_tool_calls", "chat_template_kwargs"
-    choice, form = body.tool_choice, body.text.format if body.text else None
-    schema = {"schema": form.schema} if form and form.schema is not None else None
-    return {name: getattr(body, name) for name in same} | {
-        "messages": _messages(system + ([Item(content=body.input)] if isinstance(body.input, str) else body.input)),
+def _check_options(body: ResponsesBody) -> None:
+    if body.input is None and not body.previous_response_id:
+        raise RequestError("input is required.", "input")
+    if body.reasoning.mode not in (None, "standard") or body.reasoning.experimental:
+        raise wrong(f"reasoning.{'experimental' if body.reasoning.experimental else 'mode'}", "is not supported")
+    if body.text.verbosity not in (None, "medium"):
+        left_out("text.verbosity", "only OpenAI's models have learnt it, so ask for a length in the instructions")
+
+
+def _read_items(body: ResponsesBody, history: History, toolbox: Toolbox) -> ItemReader:
+    reader = ItemReader(toolbox)
+    if body.instructions:
+        reader.transcript.say("system", [text_part(body.instructions)])
+    for name, items in (("previous_response_id", history.earlier), ("input", history.own)):
+        for index, item in enumerate(items):
+            reader.read(item, f"{name}[{index}]")
+    if not (messages := reader.transcript.messages):
+        raise wrong("input", "must have at least one message")
+    if body.reasoning.context == "current_turn":
+        turn = itertools.takewhile(lambda message: message["role"] != "user", reversed(messages))
+        reader.transcript.forget_reasoning(keep=sum("thoughts" in message for message in turn))
+    return reader
+
+
+def _truncated(service: Service, chat: Json) -> Json:
+    """Drop the oldest turns, and leave room for a reply. If the last alone is too long, its last tokens are kept."""
+    context, messages = service.intake.context, chat["messages"]
+    most = context - max(1, min(chat.get("max_tokens") or context // 4, context // 2))
+    leading = list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
+    starts = [place for place, message in enumerate(messages) if message["role"] == "user" and place > len(leading)]
+
+    def fits(start: int, length: int = most) -> bool:
+        try:
+            return prompt_length(service, chat | {"messages": leading + messages[start:]}) <= length
+        except RequestError as error:
+            if error.param != "prompt":
+                raise
+            return False  # too long even to count
+
+    if fits(len(leading), context - 1):
+        return chat
+    if (first := bisect.bisect_left(starts, True, key=fits)) < len(starts):
+        return chat | {"messages": leading + messages[starts[first] :]}
+    last = chat | {"messages": leading + messages[starts[-1] :]} if starts else chat
+    return last if starts and fits(starts[-1], context - 1) else last | {"truncate_prompt_tokens": most}
+
+
+def translate(service: Service, fields: Json) -> Translation:
+    body, chat = split(fields, ResponsesBody, VERDICTS)
+    _check_options(body)
+    sent = [] if body.input is None else body.input
+    history = resolve(store_of(service), sent, body.previous_response_id, body.cache_salt)
+    toolbox = Toolbox(body.tools)
+    reader = _read_items(body, history, toolbox)
+    same = "model", "stream", "temperature", "top_p", "top_logprobs", "parallel_tool_calls"
+    own = {name: getattr(body, name) for name in same} | toolbox.chat_fields(body.tool_choice)
+    own |= {
+        "messages": reader.transcript.finished(service, bool(own["tools"])),
+        "continue_final_message": reader.continues and reader.transcript.messages[-1]["role"] == "assistant",
         "max_tokens": body.max_output_tokens,
-        "tools": [_tool(tool) for tool in body.tools or []],
-        "tool_choice": {"function": {"name": choice.name}} if isinstance(choice, NamedTool) else choice,
-        "response_format": {"type": form.type, "json_schema": schema} if form else None,
-        "reasoning_effort": body.reasoning.effort if body.reasoning else None,
-        "truncate_prompt_tokens": -1 if body.truncation == "auto" else None,
+        "logprobs": LOGPROBS in body.include or bool(body.top_logprobs),
+        "response_format": _response_format(reader.format or body.text.format),
+        "reasoning_effort": reader.effort or body.reasoning.effort,
+        "cache_salt": history.cache_salt,
     }
+    chat |= {name: value for name, value in own.items() if value is not None}
+    if thresholds := [item.compact_threshold for item in body.context_management if item.compact_threshold]:
+        check_below(service, chat, min(thresholds), "compaction")
+    return Translation(body, _truncated(service, chat) if body.truncation == "auto" else chat, toolbox, history)
