@@ -139,10 +139,13 @@ def test_a_refusal_comes_before_the_model_and_changes_no_file(tmp_path, monkeypa
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == contents | {"link": line("a")}
 
 
-def test_the_input_may_be_downloaded_and_an_old_output_is_replaced(batch, tmp_path):
+def test_the_input_may_be_downloaded_and_an_old_output_is_replaced(batch, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     (tmp_path / "out").write_text("earlier results\n" * 100)
     with mock_site(lambda _: (200, {}, line("far").encode())) as (url, _):
         assert [item["custom_id"] for item in batch([], "-i", f"{url}/in.jsonl")] == ["far"]
+    with mock_site(lambda _: (200, {"Content-Length": 999}, line("cut").encode())) as (url, _):
+        assert [item["custom_id"] for item in batch([], "-i", f"{url}/in.jsonl", status=2)] == ["far"]
     assert batch([]) == []
 
 

@@ -100,7 +100,6 @@ def test_ctrl_c_ends_only_the_reply(talk, monkeypatch):
     assert (status, out.count("and on."), "[stopped]" in err) == (0, 1, True)
 
 
-@pytest.mark.parametrize("talk", ["loaded"], indirect=True)
 def test_a_chat_samples_steadily_unless_told_otherwise(talk):
     ((usual,), (told,)) = (talk("chat", "-q", "Hi", *flags)[3] for flags in ([], ["--temperature", "0"]))
     assert {name: getattr(usual.params, name) for name in STEADY} == STEADY

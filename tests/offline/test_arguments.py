@@ -53,6 +53,8 @@ def test_engine_args_are_a_dataclass(tiny):
 def test_mistakes_are_named():
     with pytest.raises(TypeError, match="did you mean --max-model-len"):
         AsyncEngineArgs(model="m", max_model_length=5)
+    with pytest.raises(TypeError, match=r"LLMEngine\.from_engine_args"):
+        LLMEngine(EngineArgs("m"))
     for start in (LLM.from_engine_args, LLMEngine.from_engine_args):
         with pytest.raises(StartError, match="No model was named"):
             start(EngineArgs())

@@ -82,6 +82,13 @@ def test_prompts_come_as_dicts_arrays_and_tensors(llm):
     forms = [TextPrompt(prompt="Once"), TokensPrompt(prompt_token_ids=tokens), np.array(tokens), torch.tensor([tokens])]
     forms += [np.array(["Once"]), {"prompt": "Once", "prompt_token_ids": None, "mm_processor_kwargs": {}}]
     assert [generate(llm, form)[0].prompt_token_ids for form in forms] == [tokens] * len(forms)
+    assert [item.prompt_token_ids for item in llm.generate(prompt_token_ids=[tokens, [5]])] == [tokens, [5]]
+
+
+@pytest.mark.parametrize("name", ["sampling_params", "priority", "lora_request"])
+def test_a_list_needs_an_entry_for_each_prompt(llm, name):
+    with pytest.raises(RequestError, match=f"2 prompts but 0 entries in {name}"):
+        llm.generate(["a", "b"], **{name: []})
 
 
 @pytest.mark.parametrize("prompt", [None, 3, b"Once", {"text": "Once"}, {"prompt": "Once", "cache_salt": 1}, [[1.5]]])

@@ -52,6 +52,8 @@ class BatchInput:
             if not (self.identity and stat.S_ISREG(self.identity.st_mode)):
                 stream, file = file, stack.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
                 shutil.copyfileobj(stream, file)
+                if missing := getattr(stream, "length", 0):
+                    raise OSError(f"the download ended {missing:,} bytes early")
             file.seek(0)
             # Bytes that are no text stay as they are, and fail their own line.
             self._text = io.TextIOWrapper(file, json.detect_encoding(file.read(4)), "surrogateescape")

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 def _route(fields: dict[str, Any]) -> str:
     if missing := [key for key in ("custom_id", "url", "body") if fields.get(key) is None]:
         raise RequestError(f"It has no {missing[0]}. A line looks like {EXAMPLE}.", missing[0])
-    if str(fields.get("method", "POST")).upper() != "POST":
+    if str(fields.get("method", "POST")).strip().upper() != "POST":
         raise RequestError("method must be POST.", "method")
     if not isinstance(fields["body"], dict):
         raise RequestError("body must be a JSON object.", "body")
@@ -63,7 +63,7 @@ class BatchRunner:
                 while self._has_room(len(tasks)) and (line := next(unread, None)):
                     self._running += 1
                     self._running_bytes += len(line.content or b"")
-                    tasks.append(asyncio.create_task(self._answer(line)))
+                    tasks.append(asyncio.create_task(self._answer(line, advance)))
                 if not tasks:
                     return
                 await self._changed.wait()
@@ -72,7 +72,6 @@ class BatchRunner:
                     raise EngineError(f"The engine stopped. {failure}") from failure
                 while tasks and tasks[0].done():
                     self._write(tasks.popleft().result(), write)
-                    advance(1)
         finally:
             for task in tasks:
                 task.cancel()
@@ -90,7 +89,7 @@ class BatchRunner:
         if outcome.failure and self.failed <= LOGGED_FAILURES:
             log.warning("%s", inert(outcome.failure))
 
-    async def _answer(self, line: Line) -> Outcome:
+    async def _answer(self, line: Line, advance: Callable[[int], object]) -> Outcome:
         request_id, fields, problem = uuid.uuid4().hex, dict[str, Any](), None
         try:
             if line.content is None:
@@ -109,6 +108,7 @@ class BatchRunner:
         record = {"id": f"batch_req_{request_id}", "custom_id": fields.get("custom_id")}
         content = msgspec.json.encode(record | {"response": response, "error": problem})
         self._waiting_bytes += len(content)
+        advance(1)
         return Outcome(content, problem["message"] if problem else None)
 
     async def _reply(self, path: str, body: dict[str, Any], request_id: str) -> bytes:

@@ -121,6 +121,8 @@ def one_answer(
 
 class BaseEngine:
     def __init__(self, started: Started) -> None:
+        if not isinstance(started, Started):
+            raise TypeError(f"Make one with {type(self).__name__}.from_engine_args(EngineArgs(model=...)).")
         self._started, self.vllm_config = started, describe(started)
         self.model_config, self.cache_config = self.vllm_config.model_config, self.vllm_config.cache_config
         self.parallel_config = self.vllm_config.parallel_config

@@ -45,9 +45,10 @@ class LLM(PoolingLLM):
 
     def generate(
         self,
-        prompts: PromptType | Sequence[PromptType],
+        prompts: PromptType | Sequence[PromptType] | None = None,
         sampling_params: Params = None,
         *,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         use_tqdm: Bar = True,
         lora_request: Adapters = None,
         priority: Priorities = None,
@@ -58,9 +59,13 @@ class LLM(PoolingLLM):
 
         A dict's "multi_modal_data" is {"image": a picture or a list}, with one <|image_pad|> in the prompt for each.
         `sampling_params`, `lora_request` and `priority` are each one for all prompts, or a list with one for each.
+        `prompt_token_ids` is how older releases of vLLM took token ids.
 
         Returns a list in the prompts' order. Every prompt is checked before any runs.
         """
+        if (prompts is None) == (prompt_token_ids is None):
+            raise RequestError("Pass either prompts or prompt_token_ids.", "prompt")
+        prompts = prompt_token_ids if prompts is None else prompts
         refuse_processor_settings(mm_processor_kwargs)
         answers = self._answers(self._prompts(prompts, tokenization_kwargs), sampling_params, lora_request, priority)
         return [answer.take() for answer in self._wait_for(answers, use_tqdm)]
@@ -181,7 +186,8 @@ class LLM(PoolingLLM):
     def _answers(
         self, prompts: list[Prompt], params: Params, lora_request: Adapters, priority: Priorities
     ) -> list[Answer]:
-        ids, params = [str(next(self._ids)) for _ in prompts], params or self.get_default_sampling_params()
+        ids = [str(next(self._ids)) for _ in prompts]
+        params = self.get_default_sampling_params() if params is None else params
         return text_answers(self._started, ids, prompts, params, lora_request, priority, streams=False)
 
     def _search(self, searches: list[BeamSearch], advance: Callable[[int], object]) -> None:
