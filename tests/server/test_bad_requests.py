@@ -11,6 +11,7 @@ from firstlight.config import limits
 from firstlight.server.openai.protocol import ChatBody, CompletionBody
 from firstlight.server.posts import POSTS
 from support.chats import CHAT, COMPLETE, HELLO, WEATHER
+from support.fields import HONOURED
 
 NEIGHBOUR = {"prompt": "good", "max_tokens": 60, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 BAD_FIELDS = [
@@ -57,7 +58,9 @@ VALUES = st.recursive(
     ),
     max_leaves=4,
 )
-FIELDS = sorted({*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__, "input", "system", "tokens"})
+FIELDS = sorted(
+    {*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__, *HONOURED, "input", "system", "tokens"}
+)
 
 
 def beside_a_neighbour(server, path, **options):

@@ -183,16 +183,26 @@ def test_a_thinking_budget_ends_the_reasoning_in_each_format(tiny, tmp_path, nam
         assert usage["completion_tokens_details"]["reasoning_tokens"] == budget["thinking_token_budget"]
 
 
-def test_a_thinking_budget_lets_a_character_end_and_spares_a_reply_without_reasoning(actor):
+def test_a_thinking_budget_lets_a_character_end_needs_an_answer_and_spares_a_plain_reply(actor):
     actor.say("<think>北?ok")
     assert answer(actor, thinking_token_budget=1) == {"reasoning": "北", "content": "ok", "calls": [], "finish": "stop"}
+    actor.say([*actor.encode("<think>a? "), 2, *actor.encode("k<|im_end|>")])  # it would end with no answer
+    assert answer(actor, thinking_token_budget=1)["content"].endswith("k")
     actor.say("No <think>need")
     assert answer(actor, thinking_token_budget=0)["content"] == "No <think>need"
 
 
 @pytest.fixture(scope="module")
 def prefixed(tiny):
-    with scripted(tiny, root_path="/llm", api_key="k", max_logprobs=-1, max_num_queued_reqs=4) as server:
+    with scripted(
+        tiny,
+        root_path="/llm",
+        api_key="k",
+        max_logprobs=-1,
+        max_num_queued_reqs=4,
+        enable_per_request_metrics=True,
+        enable_tokenizer_info_endpoint=True,
+    ) as server:
         yield server
 
 
@@ -245,3 +255,22 @@ def test_metrics_of_requests_sources_and_rejections(prefixed):
     }
     after = read()
     assert {name: after[name] - before[name] for name in expected} == expected
+
+
+def test_a_reply_has_its_timings_where_the_server_is_asked_to_add_them(actor, prefixed):
+    prefixed.say("four")
+    client, body = prefixed.client("k"), {"model": "m", "prompt": "x"}
+    *chunks, last = client.completions.create(**body, stream=True, stream_options={"include_usage": True})
+    for timings in (client.completions.create(**body).metrics, last.metrics):
+        assert min(timings.values()) > 0
+        assert timings["generation_time_ms"] == pytest.approx(4 * timings["mean_itl_ms"])
+        milliseconds = timings["time_to_first_token_ms"] + timings["generation_time_ms"]
+        assert timings["tokens_per_second"] == pytest.approx(5000 / milliseconds)
+    assert not any("metrics" in chunk.model_extra for chunk in chunks)
+    assert actor.post(COMPLETE, body).json()["metrics"] is None
+
+
+def test_tokenizer_info_is_served_on_request(actor, prefixed):
+    found = prefixed.get("/tokenizer_info", headers={"X-Api-Key": "k"}).json()
+    assert (found["eos_token"], found["chat_template"]) == ("<|im_end|>", checkpoints.TEMPLATE)
+    assert actor.get("/tokenizer_info").status_code == 404

@@ -53,7 +53,7 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
         "harmless",
         "It only opens routes or request fields that firstlight lacks. A request that uses one gets an error.",
         """enable-sleep-mode! sleep-mode-backend sleep-mode-offload-cudagraph! sleep-preserve-parameter-names+
-        enable-nccl-comm-suspend! weight-transfer-config enable-scale-out! enable-tokenizer-info-endpoint!
+        enable-nccl-comm-suspend! weight-transfer-config enable-scale-out!
         enable-prompt-embeds! enable-mm-embeds! mm-tensor-refs-config endpoint-plugin-stop-timeout""",
     ),
     (
@@ -121,7 +121,7 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
         show-hidden-metrics-for-version collect-detailed-traces+ kv-cache-metrics! kv-cache-metrics-sample
         custom-histogram-buckets cudagraph-metrics! enable-layerwise-nvtx-tracing! enable-mfu-metrics!
         enable-logging-iteration-details! jit-monitor-mode jit-monitor-verbose! ray-workers-use-nsight!
-        per-request-spec-decode-metrics enable-per-request-metrics! disable-fastapi-docs! enable-offline-docs!
+        per-request-spec-decode-metrics disable-fastapi-docs! enable-offline-docs!
         fingerprint-mode fingerprint-value h11-max-incomplete-event-size h11-max-header-count
         sse-keep-alive-interval watchdog-config""",
     ),

@@ -194,6 +194,9 @@ class SamplingParams(_Checked):
 
     @staticmethod
     def _checked_bias(bias: dict[int, float]) -> dict[int, float]:
+        keys = bias if isinstance(bias, dict) else ()
+        if words := [key for key in keys if isinstance(key, str) and not key.strip().removeprefix("-").isdecimal()]:
+            raise RequestError(f"The keys of logit_bias must be token ids, unlike {words[:5]!r:.200}.", "logit_bias")
         try:
             checked = {int(token): float(value) for token, value in bias.items()}
         except (AttributeError, TypeError, ValueError) as error:

@@ -140,6 +140,8 @@ class Settings:
     shutdown_timeout: float = option(20, values.seconds, "Seconds within which the server ends after SIGTERM.")
     return_tokens_as_token_ids: bool = option(False, boolean, "Name tokens in logprobs as token_id:N by default.")
     enable_force_include_usage: bool = option(False, boolean, "Put usage on every chunk of every stream.")
+    enable_per_request_metrics: bool = option(False, boolean, "Put its timings in each chat or completion reply.")
+    enable_tokenizer_info_endpoint: bool = option(False, boolean, "Serve the tokenizer's settings at /tokenizer_info.")
 
     # Logs
     enable_log_requests: bool = option(False, boolean, "Log each request, with its prompt.")

@@ -41,8 +41,10 @@ class BeamRequest(Request):
                 "Beam search cannot constrain tool calls, or an answer after reasoning.", "use_beam_search"
             )
         candidates = min(intake.vocabulary, 2 * width + min(len(request.stop_tokens), limits.LISTED_TOKENS))
-        fields = vars(request) | {"grammars": grammars and dataclasses.replace(grammars, reasoning=Reasoning.OFF)}
-        return cls(**fields, tokenizer=intake.tokenizer, length_penalty=length_penalty, candidates=candidates)
+        request = dataclasses.replace(
+            request, grammars=grammars and dataclasses.replace(grammars, reasoning=Reasoning.OFF)
+        )
+        return cls(**vars(request), tokenizer=intake.tokenizer, length_penalty=length_penalty, candidates=candidates)
 
 
 def beam_request(

@@ -67,4 +67,4 @@ class Delta:
         self.logprobs += later.logprobs
         self.prompt_logprobs += later.prompt_logprobs
         self.cached_tokens = later.cached_tokens
-        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+        self.finish_reason, self.stop_reason, self.timeline = later.finish_reason, later.stop_reason, later.timeline

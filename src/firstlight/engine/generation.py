@@ -22,7 +22,7 @@ from firstlight.frontend.tokenizer import Tokenizer
 from firstlight.ir.batch import NO_TOKEN, Picture, Samples
 from firstlight.ir.floats import Array
 from firstlight.runner.batching import Draw
-from firstlight.runner.logit_rules import LogitRules, leaves_a_token
+from firstlight.runner.logit_rules import LogitRules, leaves_a_token, token_mask
 from firstlight.runner.proposers.ngram import PromptLookup
 from firstlight.scheduler.sequence import Chunk, Order, Sequence
 
@@ -126,6 +126,8 @@ class Generation:
         params, grammar_mask, allowed = self._params, self._grammar_mask(), self.request.allowed
         if self._constraint and self._constraint.must_end:
             rules, allowed = None, None
+        elif self._thinking and self._thinking.owes_answer and grammar_mask is None and allowed is None:
+            allowed = ~token_mask(self.request.end_tokens, self._vocabulary)
         return Draw(
             key=(self._seed + position * 0xD1342543DE82EF95) % 2**64,
             temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,

@@ -3,9 +3,10 @@
 from firstlight.frontend.parsers.formats import HARMONY, ReplyFormat
 from firstlight.frontend.parsers.harmony import ANALYSIS
 from firstlight.frontend.parsers.reasoning import THINK, Reasoning, ReasoningFormat
+from firstlight.frontend.stream import partial_match
 from firstlight.frontend.tokenizer import Tokenizer
 
-CHARACTER_TOKENS = 3  # that may pass the budget to finish a character
+GRACE_TOKENS = 3  # that may pass the budget to finish a character, or the end marker
 
 
 def markers_of(form: ReplyFormat) -> ReasoningFormat:
@@ -29,6 +30,7 @@ class Thinking:
     def __init__(self, form: ReplyFormat, state: Reasoning, tokenizer: Tokenizer, budget: int | None = None) -> None:
         markers, calls = markers_of(form), form.tools
         self.count = 0  # the tokens between the markers
+        self.owes_answer = False  # its reasoning was cut, and only blanks have followed
         self._tokenizer, self._budget = tokenizer, budget
         self._opener, self._reopens = markers.opener.encode(), markers.reopens or markers is ANALYSIS
         self._ends = [markers.closer.encode(), *([calls.opener.encode()] if calls and calls.ends_reasoning else [])]
@@ -46,6 +48,8 @@ class Thinking:
 
     def room_for_drafts(self, most: int) -> int:
         """So few that no token has to be forced after any of them."""
+        if self.owes_answer:
+            return 0
         if self._budget is None or not (self._is_open or self._may_open):
             return most
         return max(0, min(most, self._budget - self.count - 1))
@@ -54,7 +58,9 @@ class Thinking:
         if self._forcing:
             self._forcing = self._forcing[1:]
             self._is_open, self._may_open, self._recent = bool(self._forcing), self._reopens, ()
+            self.owes_answer = True
             return
+        self.owes_answer = self.owes_answer and not self._tokenizer.piece(token).strip()
         if not (self._is_open or self._may_open):
             return
         self._recent = (*self._recent[-max(map(len, (self._opener, *self._ends))) :], self._tokenizer.piece(token))
@@ -76,6 +82,7 @@ class Thinking:
 
     def _check_budget(self) -> None:
         if self._is_open and self._budget is not None and self.count >= self._budget:
-            is_whole = not b"".join(self._recent).decode(errors="replace").endswith("\ufffd")
-            if is_whole or self.count >= self._budget + CHARACTER_TOKENS:
+            text = b"".join(self._recent).decode(errors="replace")
+            is_midway = text.endswith("\ufffd") or partial_match(text, [self._ends[0].decode()])
+            if not is_midway or self.count >= self._budget + GRACE_TOKENS:
                 self._forcing = self._closer

@@ -14,6 +14,7 @@ from firstlight.errors import RequestError
 from firstlight.server import model_routes
 from firstlight.server.access import OPEN_PATHS, RequireKey
 from firstlight.server.endpoint import Endpoint
+from firstlight.server.openai import tokenization
 from firstlight.server.posts import POSTS
 from firstlight.server.replies import Json, error_response, json_response
 from firstlight.server.request_ids import RequestIds
@@ -76,6 +77,7 @@ def build_routes(service: Service, plan: StartPlan) -> list[Route]:
         *(Route(path, Endpoint(service, post.handler), methods=["POST"]) for path, post in POSTS.items()),
         *responses.routes(service),
         *model_routes.routes(service),
+        *tokenization.routes(service),
         *_status_routes(service),
         *files.routes(),
         about.route(service, plan),

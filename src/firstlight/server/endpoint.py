@@ -192,6 +192,8 @@ class Endpoint:
         await _send_body(send, content, is_last=True)
 
     async def _stream(self, exchange: Exchange, outputs: OutputStream, send: Send) -> None:
+        spoke, speaking = time.monotonic(), asyncio.Lock()
+
         def joined(delta: Delta) -> bytes:
             return b"".join(exchange.events(delta))
 
@@ -205,7 +207,7 @@ class Endpoint:
                         spoke = time.monotonic()
 
         await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
-        failure, due, spoke, speaking = None, 0.0, time.monotonic(), asyncio.Lock()
+        failure, due = None, 0.0
         keeping = asyncio.create_task(break_silences(exchange)) if isinstance(exchange, KeepsAlive) else None
         try:
             async for delta in outputs:

@@ -14,6 +14,7 @@ from firstlight.config import limits
 from firstlight.config.sampling import SamplingParams
 from firstlight.engine.beams import BeamRequest
 from firstlight.engine.delta import Delta
+from firstlight.engine.stats import Timeline
 from firstlight.errors import RequestError
 from firstlight.frontend.grammars.constraint import Grammars
 from firstlight.frontend.request import Prompt, Request
@@ -41,6 +42,18 @@ def _check_logprobs(params: SamplingParams, requests: list[Request]) -> None:
 
 def floored(logprob: float) -> float:
     return max(logprob, LEAST_LOGPROB)
+
+
+def _timings(timeline: Timeline, tokens: int) -> Json:
+    """As vLLM has them: the wait in the queue counts in no other."""
+    decoding, inference = timeline.last_token - timeline.first_token, timeline.last_token - timeline.scheduled
+    return {
+        "queue_time_ms": 1000 * (timeline.scheduled - timeline.arrived),
+        "time_to_first_token_ms": 1000 * (timeline.first_token - timeline.scheduled),
+        "generation_time_ms": 1000 * decoding,
+        "mean_itl_ms": 1000 * decoding / (tokens - 1) if tokens > 1 else None,
+        "tokens_per_second": tokens / inference if inference else None,
+    }
 
 
 class OpenAiExchange(ABC):
@@ -91,6 +104,7 @@ class OpenAiExchange(ABC):
         self.generated = 0
         self.cached: dict[Request, int] = {}
         self._generated: Counter[int] = Counter()  # by choice
+        self._timeline: Timeline | None = None
         self._echoed: dict[Request, int] = {}
         self._sized: set[int] = set()
         self._opened = False
@@ -135,7 +149,7 @@ class OpenAiExchange(ABC):
     def reply(self, deltas: list[Delta]) -> Json:
         deltas = self._best([self.count(delta) for delta in deltas])
         choices = [written(self.whole_choice(delta)) for delta in deltas]
-        return self.enveloped(choices) | {"usage": self.usage()} | self.extras(deltas[0])
+        return self.enveloped(choices) | self._totals() | self.extras(deltas[0])
 
     def enveloped(self, choices: list[msgspec.Raw]) -> Json:
         unused = dict.fromkeys(("service_tier", "kv_transfer_params"))  # clients of vLLM find them null
@@ -160,8 +174,13 @@ class OpenAiExchange(ABC):
         if error:
             yield event(error_body(error))
         elif self._usage_options.include_usage:
-            yield event(self._chunk([]) | {"usage": self.usage()})
+            yield event(self._chunk([]) | self._totals())
         yield DONE
+
+    def _totals(self) -> Json:
+        is_timed = self._settings.enable_per_request_metrics and len(self._generated) == 1
+        timings = _timings(self._timeline, self.generated) if is_timed and self._timeline else None
+        return {"usage": self.usage(), "metrics": timings}
 
     def _chunk(self, choices: list[Json]) -> Json:
         return self._envelope | {"object": self.chunk_object, "choices": choices}
@@ -203,6 +222,7 @@ class OpenAiExchange(ABC):
     def count(self, delta: Delta) -> Delta:
         self.generated += len(delta.tokens)
         self._generated[self.index(delta)] += len(delta.tokens)
+        self._timeline = delta.timeline or self._timeline
         if delta.index == 0:
             self.cached[delta.request] = delta.cached_tokens
         return delta

@@ -1,12 +1,15 @@
 """The routes that only tokenize."""
 
 import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from firstlight.config import limits
 from firstlight.server.openai.conversation import render_prompt
 from firstlight.server.openai.protocol import ChatBody
 from firstlight.server.parsing import convert
-from firstlight.server.replies import Json
+from firstlight.server.replies import Json, json_response
 from firstlight.server.service import Service
 
 
@@ -44,3 +47,14 @@ def detokenize(service: Service, fields: Json, _: str) -> Json:
     limits.check_limit(len(body.tokens), max(service.intake.context, limits.TOKENIZED), "tokens", "tokens")
     service.intake.check_tokens(body.tokens, "tokens")
     return {"prompt": service.intake.tokenizer.decode(body.tokens)}
+
+
+def routes(service: Service) -> list[Route]:
+    async def tokenizer_info(_: Request) -> Response:
+        """Give the tokenizer's settings, with the chat template in use."""
+        tokenizer, template = service.intake.tokenizer, service.intake.template.source()
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast"} | tokenizer.settings | tokenizer.special_tokens
+        shown = {name: value for name, value in settings.items() if not name.endswith(("_file", "_path"))}
+        return json_response(shown | {"chat_template": template})
+
+    return [Route("/tokenizer_info", tokenizer_info)] if service.settings.enable_tokenizer_info_endpoint else []
