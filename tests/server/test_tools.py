@@ -51,8 +51,8 @@ def test_forced_calls_follow_their_schema_on_any_model(tiny, template):
                 ((name, arguments),) = found["calls"]
                 jsonschema.validate(json.loads(arguments), WEATHER_SCHEMA)
                 assert (name, found["content"], found["finish"]) == ("weather", "", finish)
-        refused = server.post(CHAT, {"messages": HELLO, "tools": [WEATHER], "max_tokens": 1})
-        assert refused.status_code == (400 if template else 200)
+        server.say(hermes().replace("\n", ""))
+        assert answer(server, tools=[WEATHER])["calls"] == [CALL]
 
 
 def test_a_strict_tool_corrects_a_call_that_the_model_opened(actor):

@@ -19,7 +19,7 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
         "harmless",
         "firstlight always does this, or has no need of it.",
         """allow-deprecated-quantization! enable-prompt-tokens-details! enable-server-load-tracking!
-        enable-request-id-headers! enable-reasoning! chat-template-content-format tool-strict-level
+        enable-request-id-headers! enable-reasoning! chat-template-content-format
         interleave-mm-strings! skip-tokenizer-init! use-fp64-gumbel! calculate-kv-scales! prefix-caching-hash-algo
         guided-decoding-backend guided-decoding-disable-fallback! guided-decoding-disable-any-whitespace!
         fail-on-environ-validation! max-num-scheduled-tokens max-tokenize-tokens
@@ -159,10 +159,10 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
     ),
     (
         "refused",
-        "firstlight runs no plug-ins, and takes no templates or processor settings from requests.",
+        "firstlight runs no plug-ins, and takes no processor settings from requests.",
         """middleware logits-processors+ logits-processor-pattern io-processor-plugin tool-server
         scheduler-cls=vllm.v1.core.sched.async_scheduler.AsyncScheduler|vllm.v1.core.sched.scheduler.Scheduler
-        worker-cls=auto worker-extension-cls trust-request-chat-template! trust-request-mm-kwargs!""",
+        worker-cls=auto worker-extension-cls trust-request-mm-kwargs!""",
     ),
     (
         "refused",

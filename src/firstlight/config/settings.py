@@ -104,6 +104,10 @@ class Settings:
     )
     enable_auto_tool_choice: bool = option(True, boolean, "Let the model decide when to call a tool.")
     exclude_tools_when_tool_choice_none: bool = option(False, boolean, "Hide tools that may not be called.")
+    tool_strict_level: str = option(
+        "auto", choice("auto", "function", "parameter"), "Hold every call to a tool's name, or to its parameters too."
+    )
+    trust_request_chat_template: bool = option(False, boolean, "Let a request bring its own chat_template.")
     reasoning_parser: str | None = option(
         None, REASONING_PARSERS, "The format of reasoning, by vLLM's name, or none; by default from the template."
     )

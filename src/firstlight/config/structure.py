@@ -5,15 +5,19 @@ from typing import Any
 
 from firstlight.errors import RequestError
 
-KINDS = ("json", "regex", "choice", "grammar", "json_object")
+KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Set exactly one of the first five fields.
+    """Set exactly one of `json`, `regex`, `choice`, `grammar`, `json_object` and `structural_tag`.
 
     `json` is a JSON schema, as a dict or as text. `grammar` is in Lark or GBNF syntax. `json_object` asks for any
-    JSON object. The last two fields limit the whitespace between the parts of JSON.
+    JSON object. `structural_tag` constrains the tagged parts of free text.
+
+    `disable_any_whitespace` and `whitespace_pattern` limit the whitespace between the parts of JSON.
+    `disable_additional_properties` allows only the keys that an object lists, unless its schema says otherwise.
+    `strict` refuses a schema with a keyword that cannot be enforced, which is otherwise logged.
     """
 
     json: dict[str, Any] | str | None = None
@@ -22,7 +26,10 @@ class StructuredOutputsParams:
     grammar: str | None = None
     json_object: bool | None = None
     disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
+    strict: bool = False
 
     def __post_init__(self) -> None:
         given = [kind for kind in KINDS if getattr(self, kind) not in (None, False)]

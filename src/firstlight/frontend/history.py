@@ -32,15 +32,6 @@ class Needs:
     thinking_parts: bool = False  # it reads them in a message's content
 
 
-def describe_tools(messages: list[Message], definitions: Definitions, form: ToolFormat) -> list[Message]:
-    """Tell the model of its tools, for a chat template that has no place for them."""
-    listed = "\n".join(json.dumps(definition["function"], ensure_ascii=False) for definition in definitions)
-    text = f"You can call these functions:\n{listed}\nWrite a call as {form.write('NAME', {'KEY': 'VALUE'})}"
-    if messages[0]["role"] in SYSTEM_ROLES and isinstance(messages[0]["content"], str):
-        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
-
-
 def _joined(*contents: Any, gap: str = "\n\n") -> Any:
     """Several messages' contents as one. It is a list only if one of them is."""
     kept = [content for content in contents if content]

@@ -1,5 +1,6 @@
 """Chat templates: finding a checkpoint's, and rendering a conversation with it as transformers would."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from firstlight.frontend import history, jinja
 from firstlight.frontend.builtin_templates import builtin_template
 from firstlight.frontend.messages import Message
 from firstlight.frontend.parsers.tool_format import ToolFormat
-from firstlight.frontend.template_needs import needs_of
+from firstlight.frontend.prompted_tools import describe_tools
+from firstlight.frontend.template_needs import needs_of, unusual_variables
 from firstlight.frontend.tokenizer import Tokenizer
 
 END_MARK = "\U000f0000firstlight-continues-here"
@@ -73,6 +75,10 @@ class ChatTemplate:
     def source(self, with_tools: bool = False) -> str | None:
         return (self._sources.get("tool_use") if with_tools else None) or self._sources.get("default")
 
+    def named(self, given: str) -> str:
+        """A stored template, if this is the name of one."""
+        return self._sources.get(given, given)
+
     def render(
         self,
         messages: list[Message],
@@ -83,12 +89,21 @@ class ChatTemplate:
         variables: dict[str, Any] | None = None,
         source: str | None = None,
         form: ToolFormat | None = None,
+        calls_in_text: bool = False,
     ) -> str:
-        """`source` replaces the template, or names a stored one. `form` is that in which calls are read."""
-        source = self._sources.get(source, source) if source else self.source(bool(tools))
+        """`source` replaces the template, or names a stored one. `form` is that in which calls are read.
+
+        With `calls_in_text`, the template sees nothing of tools, calls or results but text, and teaches no form.
+        """
+        source = self.named(source) if source else (calls_in_text and self.source()) or self.source(bool(tools))
         if source is None:
             raise RequestError("This model has no chat template: pass --chat-template, or use completions.", "messages")
-        messages, tools = history.fit(source, needs_of(source, bool(tools)), form, messages, tools)
+        needs = needs_of(source, bool(tools) and not calls_in_text)
+        if calls_in_text:
+            needs = dataclasses.replace(needs, tools="described", calls="in_text", results_in_user_turn=True)
+        if tools and form and needs.tools == "described":
+            messages, tools = describe_tools(messages, tools, form), None
+        messages, tools = history.fit(source, needs, form, messages, tools)
         if continue_final_message:
             if add_generation_prompt:
                 raise RequestError(
@@ -100,7 +115,7 @@ class ChatTemplate:
         if '"developer"' not in source and "'developer'" not in source:  # OpenAI's newer name for the system role
             messages = [item | {"role": "system"} if item["role"] == "developer" else item for item in messages]
         fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
-        given = {"documents": None} | self._variables | (variables or {}) | fixed
+        given = {"documents": None} | unusual_variables(source, tools) | self._variables | (variables or {}) | fixed
         if "enable_thinking" in given and "enable_thinking" not in source:  # DeepSeek's, Kimi's and Granite's name
             given.setdefault("thinking", given["enable_thinking"])
         text = _render(source, given)

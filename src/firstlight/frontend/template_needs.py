@@ -1,7 +1,9 @@
 """Finds out what a chat template can show, by rendering short conversations and looking for their parts."""
 
+import datetime
 import functools
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +23,16 @@ PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descri
 TOOLS = [{"type": "function", "function": {"name": TOOL, "description": "Any.", "parameters": PARAMETERS}}]
 USER, ANSWER = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}
 SHAPES = (Needs(), Needs(arguments="text"), Needs(null_content=True), Needs(arguments="text", null_content=True))
+
+
+def unusual_variables(source: str, tools: history.Definitions | None) -> dict[str, str]:
+    """FireFunction's template fails without these two, which it adds to its text."""
+    variables = {}
+    if re.search(r"\+ functions\b", source):
+        variables["functions"] = json.dumps(tools or [], ensure_ascii=False, indent=4, default=str)
+    if re.search(r"\+ datetime\b", source):  # without the time of day, which would change every prompt's start
+        variables["datetime"] = datetime.datetime.now().astimezone().strftime("%b %d %Y")
+    return variables
 
 
 def _loop(*values: str, text: str = "", id_stem: str = "sampleid", cut: bool = False) -> list[Message]:
@@ -44,6 +56,7 @@ class _Trials:
         """Nothing, if the template refuses them."""
         messages, tools = history.fit(self._source, needs, None, messages, self._tools)
         variables: dict[str, Any] = {"messages": messages, "tools": tools, "documents": None}
+        variables |= unusual_variables(self._source, tools)
         try:
             return jinja.render(
                 self._source, variables | {"add_generation_prompt": True, "bos_token": "", "eos_token": ""}
@@ -89,7 +102,10 @@ def _changed(needs: Needs, fields: Any) -> Needs:
 @functools.lru_cache(maxsize=32)
 def needs_of(source: str, with_tools: bool) -> Needs:
     trials, system = _Trials(source, with_tools), {"role": "system", "content": SYSTEM}
-    if USER["content"] not in trials.text(Needs(), [USER]):  # it needs variables of its own, so only its words can tell
+    if USER["content"] not in trials.text(Needs(), [USER]):
+        if with_tools and USER["content"] in _Trials(source, with_tools=False).text(Needs(), [USER]):
+            return replace(needs_of(source, False), tools="described")
+        # It needs variables of its own, so only its words can tell.
         calls, tools = "tool_calls" in source, "tools" in source
         return Needs(calls="listed" if calls else "in_text", tools="variable" if tools else "described")
     needs = _for_calls(trials)

@@ -91,5 +91,5 @@ def load_text_kit(settings: Settings, source: Source, folder: Path, vocabulary: 
         _sampling_defaults(settings, source),
         _end_tokens(source, tokenizer, vocabulary, form),
         vocabulary,
-        form,
+        form.or_prompted() if sources[1] else form,
     )

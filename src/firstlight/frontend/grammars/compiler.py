@@ -8,7 +8,9 @@ from firstlight.config.structure import StructuredOutputsParams
 from firstlight.errors import RequestError
 from firstlight.frontend.grammars.matcher import TRIALS, Grammar
 from firstlight.frontend.grammars.service import GrammarService, State
+from firstlight.frontend.grammars.structural_tags import TagGrammar
 from firstlight.frontend.json_grammar import schema_grammar
+from firstlight.frontend.parsers.lark import LarkBuilder
 from firstlight.frontend.sandbox.queues import Owner, Sandbox
 from firstlight.frontend.sandbox.worker import WorkerLostError
 from firstlight.frontend.tokenizer import Tokenizer
@@ -37,6 +39,9 @@ class GrammarCompiler:
         if structure.choice is not None:
             limits.check_limit(len(structure.choice), limits.GRAMMAR_BYTES, "choices of text", FIELD)
             return "start: " + " | ".join(json.dumps(item, ensure_ascii=False) for item in structure.choice)
+        if structure.structural_tag is not None:
+            lark = LarkBuilder(self.special_token, FIELD)
+            return TagGrammar(lark, structure, self.source_of, self._tokenizer.token_id).grammar()
         return schema_grammar(structure)
 
     def compile(self, grammar: str, param: str) -> Grammar:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 import numpy as np
 
 from firstlight.errors import RequestError
-from firstlight.frontend.grammars.matcher import Grammar, Matcher
+from firstlight.frontend.grammars.matcher import EitherMatcher, Grammar, Matcher
 from firstlight.frontend.grammars.service import State
 from firstlight.frontend.parsers.reasoning import THINK, Reasoning, ReasoningFormat
 from firstlight.frontend.tokenizer import Tokenizer
@@ -24,6 +24,7 @@ class Grammars:
     # Each text that opens a tool call, which may stand in for the answer, with the grammar of what follows it.
     calls: dict[str, Grammar] = field(default_factory=dict)
     call_ends_reasoning: bool = False
+    instead: Grammar | None = None  # calls that may stand in for the answer, where no single token opens them
 
 
 class _Phase(Enum):
@@ -35,12 +36,17 @@ class _Phase(Enum):
 
 
 class Constraint:
-    """One choice's progress through its grammars."""
+    """One choice's progress through its grammars. `lead` are tokens of the answer that are already written."""
 
-    def __init__(self, grammars: Grammars, tokenizer: Tokenizer, vocabulary: int) -> None:
+    def __init__(
+        self, grammars: Grammars, tokenizer: Tokenizer, vocabulary: int, lead: list[int] | None = None
+    ) -> None:
         self._grammars, self._tokenizer, self._words = grammars, tokenizer, -(-vocabulary // 32)
-        self._matcher = Matcher(grammars.answer) if grammars.answer else None
-        self._phase = _Phase.THINKING if grammars.reasoning is Reasoning.OPEN else _Phase.OPENING
+        self._matcher: Matcher | EitherMatcher | None = Matcher(grammars.answer, lead) if grammars.answer else None
+        if grammars.answer and grammars.instead:
+            self._matcher = EitherMatcher(grammars.answer, grammars.instead)
+        opening = _Phase.THINKING if grammars.reasoning is Reasoning.OPEN else _Phase.OPENING
+        self._phase = _Phase.ANSWER if lead else opening
         may_open = grammars.reasoning is Reasoning.MAY_OPEN
         self._think = tokenizer.token_id(grammars.reasoning_format.opener) if may_open else None
         self._escapes = [tokenizer.token_id(trigger) for trigger in grammars.calls]

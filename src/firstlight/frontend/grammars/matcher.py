@@ -5,6 +5,8 @@ import weakref
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+import numpy as np
+
 from firstlight.config import limits
 from firstlight.errors import RequestError
 from firstlight.frontend.grammars.service import State
@@ -80,3 +82,36 @@ class Matcher:
         if self.next_state.cancelled():
             self._leave_worker()
         return state
+
+
+class EitherMatcher:
+    """Follows two grammars until a token fits only one. As one grammar, the lexer would have to choose too early."""
+
+    def __init__(self, *grammars: Grammar) -> None:
+        self._matchers = list(map(Matcher, grammars))
+
+    @property
+    def next_state(self) -> "Future[State]":
+        futures = [matcher.next_state for matcher in self._matchers]
+        return next((future for future in futures if not future.done()), futures[0])
+
+    @property
+    def state(self) -> State:
+        states = [matcher.state for matcher in self._matchers]
+        if len(states) == 1 or any(state.error for state in states):
+            return max(states, key=lambda state: bool(state.error))
+        mask = np.bitwise_or.reduce([np.frombuffer(state.mask, np.uint8) for state in states]).tobytes()
+        return State(mask, any(state.is_accepting for state in states), all(state.is_stopped for state in states))
+
+    def accept(self, token: int) -> None:
+        fitting = [own for own in self._matchers if own.state.mask and own.state.mask[token // 8] >> token % 8 & 1]
+        for matcher in self._matchers:
+            if matcher in fitting or not fitting:
+                matcher.accept(token)
+            else:
+                matcher.close()
+        self._matchers = fitting or self._matchers
+
+    def close(self) -> None:
+        for matcher in self._matchers:
+            matcher.close()

@@ -2,12 +2,17 @@
 
 import functools
 import json
+import re
 from typing import TYPE_CHECKING, NamedTuple
+
+from firstlight.frontend.patterns import conversions
+from firstlight.frontend.patterns.terms import UnsupportedError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 KEPT_GRAMMARS = 32
+LARK_SIGN = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
 
 
 class State(NamedTuple):
@@ -38,15 +43,22 @@ class GrammarService:
         return self._index.is_special_token(token)
 
     def convert(self, kind: str, source: str) -> tuple[str, str]:
-        """A regex, or a grammar in Lark or GBNF, as llguidance takes it; and a fault."""
-        from llguidance import LLMatcher, gbnf_to_lark
+        """A regex, or a grammar in Lark or GBNF, in llguidance's Lark; and a fault."""
+        from llguidance import regex_to_lark
 
+        source = source.removeprefix("\ufeff") if kind == "grammar" else source
         try:
-            return str((LLMatcher.grammar_from_regex if kind == "regex" else gbnf_to_lark.any_to_lark)(source)), ""
-        except MemoryError:
-            raise
-        except Exception as error:  # the converter raises the bare Exception
+            if kind == "grammar":
+                return source if LARK_SIGN.search(source) else conversions.gbnf_as_lark(source, self._token_id), ""
+            if conversions.LOOK_AROUND.search(source):
+                return f"start: WHOLE\nWHOLE: {conversions.regex_terminal(source)}", ""
+            return f"start: /{regex_to_lark(source, '')}/", ""
+        except (ValueError, RecursionError, UnsupportedError) as error:
             return "", f"{error!s:.500}"
+
+    def _token_id(self, text: str) -> int | None:
+        tokens = self._index.tokenize_str(text, parse_special=True)
+        return tokens[0] if len(tokens) == 1 else None
 
     def check(self, grammar: str) -> State:
         try:

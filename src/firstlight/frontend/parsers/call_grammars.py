@@ -1,16 +1,10 @@
 """Grammars that force calls, or hold those that the model opens to their schemas."""
 
-import dataclasses
-
 from firstlight.frontend.parsers.formats import FORCED_LIST
 from firstlight.frontend.parsers.json_calls import CALL_START
 from firstlight.frontend.parsers.lark import BLANK, LarkBuilder
 from firstlight.frontend.parsers.tool_format import ToolFormat
 from firstlight.frontend.parsers.tools import Tool
-
-
-def all_strict(tools: list[Tool]) -> list[Tool]:
-    return [dataclasses.replace(tool, strict=True) for tool in tools]
 
 
 def _any_call(lark: LarkBuilder, form: ToolFormat, tools: list[Tool]) -> str:
@@ -22,12 +16,16 @@ def arguments_grammar(lark: LarkBuilder, tool: Tool) -> str:
 
 
 def required_grammar(lark: LarkBuilder, tools: list[Tool], parallel: bool) -> str:
-    call = _any_call(lark, FORCED_LIST, all_strict(tools))
+    call = _any_call(lark, FORCED_LIST, tools)
     more = f'(", " {call})*' if parallel else ""
     return lark.grammar(f'"[" {call} {more} "]"')
 
 
-def _after_opener(lark: LarkBuilder, form: ToolFormat, tools: list[Tool]) -> str:
+def _trigger(form: ToolFormat) -> str:
+    return form.opener or form.bracket or CALL_START
+
+
+def _after_opener(lark: LarkBuilder, form: ToolFormat, tools: list[Tool], may_be_text: bool = True) -> str:
     """The grammar lets go once it is satisfied, so it runs to the closer wherever more could come before that."""
     call, blank = _any_call(lark, form, tools), BLANK if form.opener else ""
     if not form.group:
@@ -36,22 +34,21 @@ def _after_opener(lark: LarkBuilder, form: ToolFormat, tools: list[Tool]) -> str
     start = lark.marker(form.bracket) if form.opener else ""  # with no opener, the bracket was the trigger
     between, before_end = (f'{separator} " "?', "") if separator else (BLANK, BLANK)
     calls = f"{blank} {start} {call} ({between} {call})* {before_end} {end} {lark.marker(form.closer)}"
-    return " | ".join(filter(None, [calls, form.syntax.other_text(lark, tools)]))
+    return " | ".join(filter(None, [calls, may_be_text and form.syntax.other_text(lark, tools)]))
 
 
 def strict_grammars(lark: LarkBuilder, tools: list[Tool], form: ToolFormat) -> dict[str, str]:
     """For calls that the model opens itself: each text that gives one away, and the grammar of what follows."""
     rules: dict[str, list[str]] = {}
     for spelling in form.spellings:
-        trigger = spelling.opener or spelling.bracket or CALL_START
-        rules.setdefault(trigger, []).append(_after_opener(lark, spelling, tools))
+        rules.setdefault(_trigger(spelling), []).append(_after_opener(lark, spelling, tools))
     return {trigger: lark.grammar(" | ".join(options)) for trigger, options in rules.items()}
 
 
-def answer_or_calls_grammar(lark: LarkBuilder, tools: list[Tool], form: ToolFormat, answer: str) -> str:
-    """For an opener of several tokens, which a mask cannot simply let through beside the answer's grammar."""
-    calls = f"{lark.marker(form.opener)} {_after_opener(lark, form, tools)}"
-    if not form.group:
-        ending = "" if form.syntax.needs_closer else f"{BLANK} {lark.marker(form.closer)}"
-        calls = f"({calls} {ending} {BLANK})+"
-    return lark.grammar_around(f"@answer | {calls}", answer)
+def calls_grammar(lark: LarkBuilder, tools: list[Tool], form: ToolFormat) -> str:
+    """A reply of nothing but calls, in the model's own format."""
+    calls = f"{lark.marker(_trigger(form))} {_after_opener(lark, form, tools, may_be_text=False)}"
+    if form.group:
+        return lark.grammar(calls)
+    ending = "" if form.syntax.needs_closer or not form.closer else f"{BLANK} {lark.marker(form.closer)}"
+    return lark.grammar(f"""({calls} {ending} {BLANK if form.opener else '"; "?'})+""")

@@ -93,7 +93,7 @@ TOOL_FORMATS = {
     "seed_oss": ToolFormat(XmlSyntax(), *_element("seed:tool_call"), ("<seed:tool_call>",)),
     "zaya_xml": ToolFormat(XmlSyntax(), *_element("zyphra_tool_call"), ("<zyphra_tool_call>",)),
     "qwen3_xml": ToolFormat(XmlSyntax(), *_element("tool_call"), ("<tool_call>", "<function=")),
-    "hermes": ToolFormat(JSON, *_element("tool_call"), ("<tool_call>", _without("<invoke"))),
+    "hermes": ToolFormat(JSON, *_element("tool_call"), ("<tool_call>", _without("<invoke|<use_mcp_tool>"))),
     "longcat": ToolFormat(JSON, *_element("longcat_tool_call"), ("<longcat_tool_call>",)),
     "internlm": ToolFormat(JSON, "<|action_start|><|plugin|>", "<|action_end|>", (r"<\|action_start\|>",)),
     "nemotron_json": ToolFormat(JSON, *_element("TOOLCALL"), ("<TOOLCALL>",), group=LIST),
@@ -149,6 +149,13 @@ REASONING_FORMATS = {
 HARMONY = TOOL_FORMATS["openai"]
 FORCED_LIST = ToolFormat(JSON)  # a JSON list of calls, which a grammar can get from any model
 
+# For a model with no format that is known. The list is a spelling that SmolLM2-1.7B was trained on.
+PROMPTED = ToolFormat(JSON, *_element("tool_call"), others=(ToolFormat(JSON, *_element("tool_call"), group=LIST),))
+PROMPTED_NOTICE = (
+    "The chat template shows no format of tool calls that firstlight knows, so the model is taught one in its prompt, "
+    "and each call is held to its tool's schema."
+)
+
 
 @dataclass(frozen=True)
 class ReplyFormat:
@@ -159,6 +166,9 @@ class ReplyFormat:
     @property
     def turn_ends(self) -> tuple[str, ...]:
         return self.tools.turn_ends if self.tools else ()
+
+    def or_prompted(self) -> "ReplyFormat":
+        return self if self.tools else replace(self, tools=PROMPTED, notices=(*self.notices, PROMPTED_NOTICE))
 
 
 def _shown(rows: dict[str, Row], template: str) -> str | None:

@@ -153,11 +153,12 @@ class GemmaSyntax(CallSyntax):
         output.call_is_open = following != closer and not (yield from _arguments(reader, output, closer))
         return True
 
+    def arguments_rule(self, lark: LarkBuilder, schema: schemas.Schema) -> str:
+        return _SchemaRules(lark, schema).value(schema) if schemas.is_divisible(schema) else lark.json(schema)
+
     def rule(self, lark: LarkBuilder, tool: Tool) -> str:
-        head, root = literal(CALL + tool.name), tool.schema
-        if not tool.strict:
-            return f"""{head} {lark.terminal('"{" ' + ANYTHING)}"""
-        return f"{head} {_SchemaRules(lark, root).value(root) if schemas.is_divisible(root) else lark.json(root)}"
+        arguments = self.arguments_rule(lark, tool.schema) if tool.strict else lark.terminal('"{" ' + ANYTHING)
+        return f"{literal(CALL + tool.name)} {arguments}"
 
     def write(self, name: str, arguments: Any) -> str:
         return CALL + name + _written(arguments if isinstance(arguments, dict) else {"arguments": arguments})

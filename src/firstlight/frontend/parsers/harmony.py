@@ -122,7 +122,7 @@ def grammar(
     text = without(*MARKERS)
     next_header = f'{lark.marker(START)} "assistant"'
     rest_of_message = f"{lark.text_before(text, END)} {next_header}"
-    answer_rule = "@answer" if answer else lark.terminal(text)
+    answer_rule = lark.nested(answer) if answer else lark.terminal(text)
     endings = [lark.rule(_call_rule(lark, tool)) for tool in tools]
     if not forced:
         endings.append(f'{channel} "final" (" "? {lark.marker(CONSTRAIN)} "json")? {message} {answer_rule}')
@@ -135,4 +135,4 @@ def grammar(
         start = f"{rest_of_message} {start}"
     elif state is Reasoning.OFF:
         start = f"{lark.marker(END)} {next_header} {start}" if forced else answer_rule
-    return lark.grammar_around(start, answer) if answer else lark.grammar(start)
+    return lark.grammar(start)

@@ -27,6 +27,7 @@ def literal(text: str) -> str:
 def without(*markers: str) -> str:
     """An expression for a terminal: any text that holds none of the markers."""
     escaped = "|".join(re.sub(r"[|/\\.*+?()\[\]{}^$]", r"\\\g<0>", marker) for marker in markers)
+    escaped = escaped.replace("\n", r"\n").replace("\r", r"\r")
     # The complement alone would also match special tokens, which llguidance spells as bytes that are not UTF-8.
     return f"({ANYTHING} & ~/(?s:.*)({escaped})(?s:.*)/)"
 
@@ -35,14 +36,15 @@ def plain_string(schema: schemas.Schema, end: str) -> str:
     """An expression for a terminal, from a schema that `is_plain_string` has passed."""
     if "const" in schema:
         return literal(schema["const"])
-    return f"(/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/ & {without(end)})"
+    pattern = f"/{schema['pattern'][1:-1]}/ & " if "pattern" in schema else ""
+    return f"({pattern}/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/ & {without(end)})"
 
 
 class LarkBuilder:
     """`special_token` gives a marker's id if it is a special token, which no literal in a grammar matches."""
 
-    def __init__(self, special_token: Callable[[str], int | None]) -> None:
-        self._special_token = special_token
+    def __init__(self, special_token: Callable[[str], int | None], param: str = "tools") -> None:
+        self._special_token, self._param = special_token, param
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._declared = self._size = 0
@@ -55,7 +57,7 @@ class LarkBuilder:
     def define(self, name: str, body: str) -> None:
         self._lines.append(f"{name}: {body}")
         self._size += len(self._lines[-1])
-        limits.check_limit(self._size, limits.GRAMMAR_BYTES, "bytes of schema or grammar", "tools")
+        limits.check_limit(self._size, limits.GRAMMAR_BYTES, "bytes of schema or grammar", self._param)
 
     def rule(self, body: str, prefix: str = "rule") -> str:
         checkpoint()
@@ -68,7 +70,11 @@ class LarkBuilder:
         return self.rule(body, "TERMINAL")
 
     def json(self, schema: Any) -> str:
-        return self.rule(json_rule(schema, NO_WHITESPACE, "tools"))
+        return self.rule(json_rule(schema, NO_WHITESPACE))
+
+    def nested(self, grammar: str) -> str:
+        """A rule for another whole grammar, whose names stay its own."""
+        return self.rule(f"%lark {{\n{grammar}\n}}")
 
     def _parts(self, markup: str) -> list[str]:
         """Cut at each special token. The text around them, which may be empty, has the even places."""
@@ -99,9 +105,3 @@ class LarkBuilder:
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
-
-    def grammar_around(self, start: str, answer: str) -> str:
-        """A grammar whose rules may refer to another, `answer`, as @answer."""
-        # A regex arrives already wrapped in llguidance's list of grammars.
-        inner = json.loads(answer)["grammars"][0] if answer.startswith('{"grammars"') else {"lark_grammar": answer}
-        return json.dumps({"grammars": [{"lark_grammar": self.grammar(start)}, inner | {"name": "answer"}]})

@@ -161,7 +161,8 @@ def _single_quoted(schema: schemas.Schema) -> str:
 def _value_rule(lark: LarkBuilder, schema: Any, root: schemas.Schema) -> str:
     options = schemas.alternatives(schema, root)
     rules = [lark.json(schemas.standalone(schema, root))]
-    rules += [lark.terminal(_single_quoted(item)) for item in options if schemas.is_plain_string(item, "'")]
+    plain = [item for item in options if schemas.is_plain_string(item, "'") and "pattern" not in item]
+    rules += [lark.terminal(_single_quoted(item)) for item in plain]
     rules += ['"None"'] * any(map(schemas.is_null, options))
     rules += ['"True"', '"False"'] * any(schemas.is_any_boolean(item) for item in options)
     return f"({' | '.join(rules)})"

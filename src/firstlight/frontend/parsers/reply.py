@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from firstlight.frontend.parsers import harmony
+from firstlight.frontend.parsers.custom_input import CustomInput
 from firstlight.frontend.parsers.formats import FORCED_LIST, HARMONY, ReplyFormat
 from firstlight.frontend.parsers.output import Output, Piece
 from firstlight.frontend.parsers.reader import Parse, Reader
@@ -43,6 +44,7 @@ class ReplyParser:
         self._config, self._reader = config, Reader()
         self._output = Output(() if config.verbatim else hidden, config.parallel)
         self._parsing = self._reply()
+        self._custom: CustomInput | None = None  # while a custom tool's call is read
 
     @property
     def made_calls(self) -> bool:
@@ -52,7 +54,17 @@ class ReplyParser:
     def feed(self, text: str, last: bool) -> list[Piece]:
         self._reader.feed(text, last)
         next(self._parsing, None)
-        return self._output.take(last)
+        pieces = [own for piece in self._output.take(last) for own in self._unwrapped(piece)]
+        pieces += [Piece("arguments", self._custom.rest())] if last and self._custom else []
+        return [piece for piece in pieces if piece.text]
+
+    def _unwrapped(self, piece: Piece) -> list[Piece]:
+        """The `arguments` of a call to a custom tool are its input, as plain text."""
+        if piece.kind == "arguments":
+            return [Piece("arguments", self._custom.feed(piece.text)) if self._custom else piece]
+        rest, tool = self._custom.rest() if self._custom else "", self._config.tools.get(piece.text)
+        self._custom = CustomInput() if piece.kind == "call" and tool and tool.custom else None
+        return [Piece("arguments", rest), piece]
 
     def _reply(self) -> Parse[None]:
         reader, output, config = self._reader, self._output, self._config
@@ -112,6 +124,8 @@ class ReplyParser:
             self._output.content("".join(held) + text)
             held.clear()
 
+        if self._config.verbatim and not (yield from reader.ahead(*leads)):
+            openers = ()  # calls can only stand in for such an answer, so what looks like one inside it is text
         while (blank := (yield from reader.until(openers, content))) is not None:
             if reasoning and (yield from reader.accept(reasoning.opener)):
                 held.append(blank)
@@ -120,6 +134,8 @@ class ReplyParser:
                 reader.record = [blank]
                 if (yield from self._calls(calls)):
                     held.clear()
+                elif self._config.verbatim:
+                    openers = ()
                 if text := "".join(reader.record):
                     content(text)
                 reader.record = None

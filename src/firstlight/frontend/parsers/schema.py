@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from firstlight.frontend.schemas.references import references, with_definitions
+
 Schema = dict[str, Any]
 DEFINITIONS = ("$defs", "definitions")
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", *DEFINITIONS}
@@ -84,10 +86,13 @@ def bounds(schema: Schema, unit: str) -> tuple[int, int | None] | None:
 
 
 def is_plain_string(schema: Schema, end: str) -> bool:
-    """Whether a grammar can hold this string to its schema when it is written without escapes, up to `end`."""
+    """Whether a grammar can hold this string to its schema when it is written without escapes, up to `end`.
+
+    A pattern has to be in the form that lowering gives it: anchored at both ends, and with no slash.
+    """
     if schema.get("type", "string") == "string" and isinstance(schema.get("const"), str):
         return only(schema, "type", "const") and end not in schema["const"]
-    plain = schema.get("type") == "string" and only(schema, "type", "minLength", "maxLength")
+    plain = schema.get("type") == "string" and only(schema, "type", "minLength", "maxLength", "pattern")
     return plain and bounds(schema, "Length") is not None
 
 
@@ -111,18 +116,12 @@ def listed_properties(schema: Schema) -> tuple[Schema, list[str]] | None:
     return (listed, required) if usable and (listed or schema.get("additionalProperties") is False) else None
 
 
-def references(value: Any) -> list[str]:
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    own = [value["$ref"]] if isinstance(value, dict) and isinstance(value.get("$ref"), str) else []
-    return own + [reference for child in children for reference in references(child)]
-
-
 def is_divisible(root: Schema) -> bool:
     """Whether `standalone` works on its parts: every reference points into the definitions."""
-    return all(reference.startswith(("#/$defs/", "#/definitions/")) for reference in references(root))
+    return all(reference.startswith("#/$defs/") for reference in references(root))
 
 
 def standalone(schema: Any, root: Schema) -> Schema:
     """A part of a schema, with the definitions that it may refer to."""
     part = schema if isinstance(schema, dict) else {"allOf": [schema]}
-    return part | {key: root[key] for key in DEFINITIONS if key in root} if references(part) else part
+    return with_definitions(part, root.get("$defs", {}))

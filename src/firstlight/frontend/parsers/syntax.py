@@ -31,6 +31,10 @@ class CallSyntax(ABC):
         """Where ordinary text may start as a call does: a Lark expression for what then shows it to be none."""
         return None
 
+    def arguments_rule(self, lark: LarkBuilder, schema: dict[str, Any]) -> str:
+        """A Lark expression for the arguments alone, held to their schema."""
+        return lark.json(schema)
+
     @abstractmethod
     def read(self, reader: Reader, output: Output, tools: Tools, closer: str) -> Parse[bool]:
         """Read one call, and put its arguments out as JSON. False, with nothing put out, if it is no call."""

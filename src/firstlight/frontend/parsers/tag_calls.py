@@ -122,18 +122,20 @@ class TagSyntax(CallSyntax):
     def _after_key(self, is_string: bool) -> str:
         return self.quote + f' string="{str(is_string).lower()}"' * self.says_string + self.key_end
 
+    def arguments_rule(self, lark: LarkBuilder, schema: schemas.Schema) -> str:
+        listed = schemas.listed_properties(schema) if schemas.is_divisible(schema) else None
+        if listed and all(map(_is_plain, listed[0])) and "" not in listed[0]:
+            rules = {key: self._argument_rule(lark, key, member, schema) for key, member in listed[0].items()}
+            return lark.any_order(rules, listed[1])
+        return f"{lark.json(schema)} {BLANK}"  # a rule about the object as a whole can be enforced only in JSON
+
     def rule(self, lark: LarkBuilder, tool: Tool) -> str:
-        root = tool.schema
-        listed = schemas.listed_properties(root) if schemas.is_divisible(root) else None
-        if not tool.strict:
+        if tool.strict:
+            body = self.arguments_rule(lark, tool.schema)
+        else:
             key = lark.text_before(without("<", ">"), self.key_end)
             value = lark.text_before(without(self.value_end), self.value_end)
             body = f"({lark.marker(self.key_start)} {key} {self._value_start(lark)} {value} {BLANK})*"
-        elif listed and all(map(_is_plain, listed[0])) and "" not in listed[0]:
-            rules = {key: self._argument_rule(lark, key, schema, root) for key, schema in listed[0].items()}
-            body = lark.any_order(rules, listed[1])
-        else:  # a rule about the object as a whole can be enforced only in JSON
-            body = f"{lark.json(root)} {BLANK}"
         head = lark.marker(self.call_start + self.quote), literal(tool.name), lark.marker(self.quote + self.name_end)
         return " ".join([*head, BLANK, body, lark.marker(self.call_end)])
 

@@ -94,16 +94,17 @@ class XmlSyntax(CallSyntax):
         return True
 
     def rule(self, lark: LarkBuilder, tool: Tool) -> str:
-        head, root = f"{FUNCTION}{tool.name}>", tool.schema
+        head = f"{FUNCTION}{tool.name}>"
         if not tool.strict:
             return lark.terminal(f"{literal(head)} {ANYTHING}")
-        listed = schemas.listed_properties(root) if schemas.is_divisible(root) else None
+        return " ".join([literal(f"{head}\n"), self.arguments_rule(lark, tool.schema), literal(f"{FUNCTION_END}\n")])
+
+    def arguments_rule(self, lark: LarkBuilder, schema: schemas.Schema) -> str:
+        listed = schemas.listed_properties(schema) if schemas.is_divisible(schema) else None
         if listed and not any(set(key) & set("<>\n") or key != key.strip().strip("\"'") for key in listed[0]):
-            rules = {key: self._parameter_rule(lark, key, schema, root) for key, schema in listed[0].items()}
-            body = lark.any_order(rules, listed[1])
-        else:  # a rule about the object as a whole can be enforced only in JSON
-            body = lark.json(root) + r' "\n"'
-        return " ".join([literal(f"{head}\n"), body, literal(f"{FUNCTION_END}\n")])
+            rules = {key: self._parameter_rule(lark, key, member, schema) for key, member in listed[0].items()}
+            return lark.any_order(rules, listed[1])
+        return lark.json(schema) + r' "\n"'  # a rule about the object as a whole can be enforced only in JSON
 
     @staticmethod
     def _parameter_rule(lark: LarkBuilder, key: str, schema: Any, root: schemas.Schema) -> str:

@@ -17,6 +17,8 @@ from firstlight.server.parsing import convert
 from firstlight.server.replies import Json, written
 from firstlight.server.service import Service
 
+FUNCTION, CUSTOM = ("function", "arguments"), ("custom", "input")  # a call's type, and the key of what it is given
+
 
 class ChatCompletion(OpenAiExchange):
     reply_object = "chat.completion"
@@ -38,6 +40,7 @@ class ChatCompletion(OpenAiExchange):
         self._parsers: dict[int, ReplyParser] = {}
         self._thinking: dict[int, Thinking] = {}
         self._calls: dict[int, int] = {}
+        self._kinds: dict[int, tuple[str, str]] = {}  # of each choice's latest call
         self._ids: dict[int, CallIds] = {}
         self._id_style, self._earlier_ids = conversation.id_style, conversation.earlier_ids
         last = normalize(body.messages[-1:])[0]
@@ -98,15 +101,16 @@ class ChatCompletion(OpenAiExchange):
         for piece in self.pieces(delta):
             if piece.kind == "call":
                 index = self._calls[delta.index] = self._calls.get(delta.index, -1) + 1
-                function = {"name": piece.text, "arguments": ""}
+                tool = self.parser_config.tools.get(piece.text)
+                kind, key = self._kinds[delta.index] = CUSTOM if tool and tool.custom else FUNCTION
                 calls[index] = {
                     "id": piece.call_id or f"chatcmpl-tool-{uuid.uuid4().hex[:24]}",
-                    "type": "function",
-                    "function": function,
+                    "type": kind,
+                    kind: {"name": piece.text, key: ""},
                 }
             elif piece.kind == "arguments":
-                call = calls.setdefault(self._calls[delta.index], {"function": {"arguments": ""}})
-                call["function"]["arguments"] += piece.text
+                kind, key = self._kinds[delta.index]
+                calls.setdefault(self._calls[delta.index], {kind: {key: ""}})[kind][key] += piece.text
             else:
                 message[piece.kind] = message.get(piece.kind, "") + piece.text
         if "reasoning" in message:  # clients differ on which name they read

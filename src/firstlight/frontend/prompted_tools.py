@@ -1,0 +1,44 @@
+"""Tells a model of its tools in the system message, where its chat template cannot."""
+
+import json
+from typing import Any
+
+from firstlight.frontend.messages import Message
+from firstlight.frontend.parsers.formats import PROMPTED
+from firstlight.frontend.parsers.tool_format import ToolFormat
+
+# A model that was never trained to call tools follows examples, where it ignores instructions.
+EXAMPLES = """When a function can answer the user, reply with only its call. Otherwise answer in plain text.
+
+Examples:
+user
+Hello!
+assistant
+Hello! How can I help?
+user
+Find a flight to Lima
+assistant
+{}
+user
+Thank you.
+assistant
+You are welcome.
+user
+How much is a share of Acme?
+assistant
+{}"""
+
+
+def _instructions(definitions: list[Any], form: ToolFormat) -> str:
+    functions = (tool.get("function", tool) if isinstance(tool, dict) else tool for tool in definitions)
+    listed = "\n".join(json.dumps(function, ensure_ascii=False, default=str) for function in functions)
+    calls = form.write("find_flight", {"to": "Lima"}), form.write("get_stock_price", {"company": "Acme"})
+    usage = EXAMPLES.format(*calls) if form is PROMPTED else f"Write a call as {form.write('NAME', {'KEY': 'VALUE'})}"
+    return f"You can call these functions:\n{listed}\n{usage}"
+
+
+def describe_tools(messages: list[Message], definitions: list[Any], form: ToolFormat) -> list[Message]:
+    text = _instructions(definitions, form)
+    if messages[0]["role"] in ("system", "developer") and isinstance(messages[0]["content"], str):
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    return [{"role": "system", "content": f"You are a helpful assistant. {text}"}, *messages]
