@@ -18,7 +18,8 @@ from support.servers import run, serving, wait_until
 
 ROUTE, CHAT = "/v1/completions", "/v1/chat/completions"
 LETTERS = {"prompt": "x", "guided_regex": "[a-z]{900}", "max_tokens": 900, "seed": 0}
-REFS = {f"d{at}": {"$ref": f"#/$defs/d{at + 1}"} for at in range(5000)} | {"d5000": {"type": "integer"}}
+LINKS = {f"d{at}": {"type": "array", "items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(3500)} | {"d3500": {}}
+CHAIN = {"type": "object", "properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": LINKS}
 RULES = "start: R0\n" + "".join(f"R{at}: R{at + 1}\n" for at in range(15_000)) + 'R15000: "a"'
 SLOW = {"prompt": "x", "guided_regex": "((a{1000}){1000}){1000}"}
 
@@ -59,13 +60,9 @@ def slow_worker(server):
 @pytest.mark.parametrize(
     "body",
     [
-        {"guided_json": {"$ref": "#/$defs/d0", "$defs": REFS}},
+        {"guided_json": CHAIN},
         {"guided_grammar": RULES},
-        {
-            "tools": [
-                {"type": "function", "function": {"name": "f", "parameters": {"$ref": "#/$defs/d0", "$defs": REFS}}}
-            ]
-        },
+        {"tools": [{"type": "function", "function": {"name": "f", "parameters": CHAIN}}]},
     ],
     ids=["schema", "grammar", "tool"],
 )
