@@ -247,8 +247,10 @@ def test_chat_takes_the_parts_that_agents_send(server):
         turn("assistant", thought, "So."),
         turn("tool", {"type": "tool_reference", "name": "w"}),
     ]
+    turns[1]["tool_calls"] = [{"id": "1", "type": "custom", "custom": {"name": "find", "input": "owls"}}]
     assert server.post(CHAT, {"messages": turns, "max_tokens": 1}).status_code == 200
-    in_order(server.prompt, "a.txt", "Owls hoot.", "ponder", "So.", "w is now available")
+    call = '{"name": "find", "arguments": {"input": "owls"}}'
+    in_order(server.prompt, "a.txt", "Owls hoot.", "ponder", "So.", call, "w is now available")
 
 
 def asking(*blocks):

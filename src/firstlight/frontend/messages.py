@@ -139,6 +139,9 @@ def _content(content: Any, where: str, is_reply: bool) -> tuple[str | list[Messa
 def _tool_call(call: Any, where: str) -> Message:
     """Most templates expect the arguments as an object, though the API carries them as JSON text."""
     checkpoint()
+    if isinstance(call, dict) and isinstance(custom := call.get("custom"), dict):  # a function of one string
+        text = arguments_text({"input": custom.get("input") or ""})
+        call = {"id": call.get("id"), "function": {"name": custom.get("name"), "arguments": text}}
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise _wrong(where, "needs a function with a name")
