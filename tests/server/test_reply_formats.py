@@ -216,9 +216,9 @@ def test_a_parser_that_cannot_read_harmony_is_refused(folders):
 
 
 def test_the_terminal_chat_keeps_reasoning_apart(folders, monkeypatch, capsys):
-    with scripted_engine(folders["harmony"]) as server:
+    with scripted_engine(folders["harmony"], generation_config="vllm") as server:
         server.say(FAMILIES["harmony"].answering("Hello"), end="")
-        monkeypatch.setattr(chat, "start", lambda _: server.started)
+        monkeypatch.setattr("firstlight.startup.start.start", lambda _: server.started)
         monkeypatch.setattr("sys.stdin", io.StringIO("hi\n"))
         capsys.readouterr()
         assert chat.run([str(folders["harmony"])]) == 0
