@@ -2,13 +2,14 @@
 #pragma once
 #include <stdint.h>
 
-constexpr int64_t FL_ABI_VERSION = 1543219300;
+constexpr int64_t FL_ABI_VERSION = 206018848;
 constexpr int FL_STRIP = 16;
 constexpr int FL_PANEL_STRIPS = 4;
 constexpr int FL_SCREENED_ROWS = 4;
 constexpr int FL_MAX_HEAD_DIM = 512;
 constexpr int FL_MAX_LATENT_DIM = 1024;
 constexpr int FL_SPLIT_BYTES_PER_THREAD = 4194304;
+constexpr int FL_MAX_RANK = 512;
 enum FlEncoding { FL_FLOAT, FL_FP8, FL_INT8, FL_INT4, FL_BLOCKS };
 enum FlNumber { FL_GRID_INT8, FL_GRID_LOW_NIBBLE, FL_GRID_HIGH_NIBBLE, FL_GRID_HALF_E8M0, FL_GRID_HALF_E4M3, FL_GRID_FLOAT16, FL_GRID_FLOAT32 };
 enum FlFunction { FL_IDENTITY, FL_SILU, FL_GELU, FL_GELU_TANH, FL_SIGMOID, FL_TANH, FL_SOFTPLUS, FL_CLAMPED_SWIGLU, FL_RELU2, FL_SQRT_SOFTPLUS, FL_CLAMPED_SILU, FL_CLIP };
@@ -103,6 +104,32 @@ struct FlProjections {
   const FlProjection* each;
   const FlProjection* ups;
   int64_t count;
+};
+
+// Panels of an adapter's second factor, [panels][ranks / 2][64][2], that read the same ranks of a shrunk row.
+// If the product is gated, odd strips start at another rank.
+struct FlStretch {
+  const uint8_t* up;
+  int64_t first_panel;
+  int64_t end_panel;
+  int64_t ranks;
+  int64_t first_rank;
+  int64_t first_odd_rank;
+};
+
+// One adapter's part in one op, or all null. `down` is [strips][inputs / 2][16][2], and each rank has a scale.
+struct FlFactors {
+  const uint8_t* down;
+  const float* scales;
+  const FlStretch* stretches;
+  int64_t strips;
+};
+
+// `each` is by slot, or null. The rest is zero: a kernel notes there, on its own copy, where it shrinks the rows.
+struct FlAdapters {
+  const FlFactors* each;
+  uint8_t* shrunk;
+  int64_t stride;
 };
 
 // See ir/activations.py.
@@ -286,6 +313,8 @@ struct FlEmbed {
   int64_t first_token;
   int64_t tokens;
   FlBuffer out;
+  FlAdapters adapters;
+  FlBuffer slots;
 };
 
 // See ir.ops.experts.
@@ -335,6 +364,8 @@ struct FlLinear {
   FlBuffer out;
   FlActivation activation;
   FlBuffer residual;
+  FlAdapters adapters;
+  FlBuffer slots;
 };
 
 // See ir.ops.streams.

@@ -28,22 +28,22 @@ template shows the format.
 
 ## Published command lines
 
-Of 451 `vllm serve` lines from vLLM's documentation and recipes, 392 (86.9%) pass the flag checks. The count is from
+Of 451 `vllm serve` lines from vLLM's documentation and recipes, 406 (90.0%) pass the flag checks. The count is from
 `python tools/count_vllm_commands.py FILE.tsv`, which parses each line's flags and loads no model. A line that passes
 can still be refused for its model, its `--quantization` or its files. The flag table was written with these lines in
-view, so other lines may pass less often. The other 59, by the first flag that is refused:
+view, so other lines may pass less often. The other 45, by the first flag that is refused:
 
 | Lines | They ask for |
 | --- | --- |
 | 22 | vLLM-Omni, which makes pictures, video and speech (`--omni`) |
-| 9 | LoRA adapters |
-| 8 | Embedding or scoring (`--runner pooling`) |
-| 5 | Logits processors or tool servers |
+| 6 | Logits processors, tool servers or other plug-ins |
 | 4 | Quantizing chosen layers while loading (`--quantization-config`) |
 | 4 | More in replies: processed logprobs, sampling masks, routed experts or hidden states |
 | 3 | Watermarks |
 | 3 | A server that is only part of a deployment (`--headless`, `--tokens-only`) |
 | 1 | Rewriting the reasoning effort of requests |
+| 1 | An adapter for each kind of media (`--default-mm-loras`) |
+| 1 | An embedding for each token |
 """
 
 

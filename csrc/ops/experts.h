@@ -73,7 +73,7 @@ class Mixture {
     const StagedInputs inputs(in, *projections, rows_ * chosen_, staging_);
     const int threads = static_cast<int>(divide_up(pool_.threads(), chosen_));
     const auto with_expert = [&](int64_t expert, const auto& use) {
-      FlLinear own{in, projections[expert], out, op_.activation, {}};  // a float32 `out` takes no activation
+      FlLinear own{in, projections[expert], out, op_.activation, {}, {}, {}};  // a float32 `out` takes no activation
       own.x.data = row_of<uint8_t>(in, starts_[expert]);
       own.out.data = row_of<uint8_t>(out, starts_[expert]);
       use(Product(own, starts_[expert + 1] - starts_[expert], threads, inputs.from_row(starts_[expert])));

@@ -58,9 +58,18 @@ void prefetch_outputs(const FlLinear& op, const Patch& patch) {
       prefetch(address_of(row_of<uint8_t>(op.out, row)) + patch.first_strip * bytes + at);
 }
 
-// The sums are multiplied by `gain` first, and by `scales` unless that is null.
-void write_outputs(const FlLinear& op, const Patch& patch, const float* sums, float gain = 1, const float* scales = nullptr) {
+void add_adapters(const FlLinear& op, const Patch& patch, float* sums);
+
+// The sums are multiplied by `gain` first, and by `scales` unless that is null. They may be overwritten.
+void write_outputs(const FlLinear& op, const Patch& patch, float* sums, float gain = 1, const float* scales = nullptr) {
   const int64_t first = patch.first_strip * FL_STRIP, count = patch.strips * FL_STRIP;
+  if (op.adapters.shrunk) {
+    for (float* row = sums; (scales || gain != 1) && row < sums + patch.rows * PANEL; row += PANEL)
+      for (int64_t column = 0; column < count; column += LANES)
+        store(row + column, load<Floats>(row + column) * gain * (scales ? load<Floats>(scales + first + column) : splat(1)));
+    gain = 1, scales = nullptr;
+    add_adapters(op, patch, sums);
+  }
   const float* bias = op.projection.bias;
   const FlActivation activation = op.activation;
   for (int64_t row = patch.first_row; row < patch.first_row + patch.rows; ++row, sums += PANEL) {

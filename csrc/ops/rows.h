@@ -27,6 +27,14 @@ void read_blocks(const FlMatrix& table, int64_t token, int64_t width, float* out
 }
 
 // The table is packed like any matrix, so a tied output layer shares its memory.
+void read_floats(const FlMatrix& table, int64_t token, float* out) {
+  const Bf16* pairs = reinterpret_cast<const Bf16*>(table.codes) + token / PANEL * table.depth * PANEL + token % PANEL * 2;
+  for (int64_t at = 0; at < table.depth; at += 2) {
+    out[at] = widen(pairs[at * PANEL]);
+    out[at + 1] = widen(pairs[at * PANEL + 1]);
+  }
+}
+
 void run_embed(Pool& pool, const FlEmbed& op, const FlBatch& batch) {
   for_each_row(pool, batch.token_count, [&](int64_t row) {
     const int64_t token = batch.tokens[row] - op.first_token;
@@ -35,13 +43,9 @@ void run_embed(Pool& pool, const FlEmbed& op, const FlBatch& batch) {
       __builtin_memset(out, 0, op.out.width * sizeof(float));
       return;
     }
-    if (op.table.blocks) return read_blocks(op.table, token, op.out.width, out);
-    const Bf16* pairs =
-        reinterpret_cast<const Bf16*>(op.table.codes) + token / PANEL * op.table.depth * PANEL + token % PANEL * 2;
-    for (int64_t at = 0; at < op.table.depth; at += 2) {
-      out[at] = widen(pairs[at * PANEL]);
-      out[at + 1] = widen(pairs[at * PANEL + 1]);
-    }
+    op.table.blocks ? read_blocks(op.table, token, op.out.width, out) : read_floats(op.table, token, out);
+    const FlFactors* factors = op.adapters.each ? factors_of(op.adapters, op.slots, row) : nullptr;
+    if (factors) add_embedding(*factors, token, op.tokens, op.out.width, out);
   });
 }
 

@@ -151,6 +151,7 @@ void run_linear(Pool& pool, const FlLinear& op, const FlBatch& batch) {
   const int64_t rows = batch.selected_count, panels = divide_up(op.projection.matrix.strips, PANEL_STRIPS);
   bool applies = op.projection.screen.codes && rows > 0 && rows <= FL_SCREENED_ROWS;
   for (int64_t row = 0; applies && row < rows; ++row) applies = deciding_logits(batch.sample_rows[row]) > 0;
+  for (int64_t row = 0; applies && op.adapters.each && row < rows; ++row) applies = !factors_of(op.adapters, op.slots, row);
   if (!applies) return whole_product(pool, op, batch);
   int64_t& built = *op.projection.screen.built_panels;
   const int64_t more = smaller(panels - built, divide_up(panels, BUILDING_STEPS));

@@ -71,7 +71,7 @@ def test_booleans_and_lengths():
         ("m --gpu-memory-utilization 90", "at most 1"),
         ("m --dtype int8", "auto, bfloat16, float16 or float32"),
         ("m --api-key ''", "not empty"),
-        ("m --enable-lora", "no LoRA support"),
+        ("m --enable-prompt-adapter", "no other kind"),
         ("m --load-format dummy", "--load-format must be auto or gguf, not 'dummy'"),
         ("m --num-gpus 2 --omni --usp 2", "vLLM-Omni"),
         ("m --task transcription", "auto, generate or pooling"),
@@ -98,7 +98,7 @@ def test_harmless_settings_are_collected_for_one_notice(monkeypatch):
     monkeypatch.setenv("VLLM_USE_V1", "1")
     monkeypatch.setenv("VLLM_APIKEY", "k")
     settings = parse(
-        "m --swap-space 4 -O3 --no-enable-lora --no-mm-encoder-only --cpu-offload-gb 0.0 --cuda-graph-sizes 1 2"
+        "m --swap-space 4 -O3 --no-headless --no-mm-encoder-only --cpu-offload-gb 0.0 --cuda-graph-sizes 1 2"
     )
     assert settings.without_effect[:3] == ("VLLM_APIKEY (did you mean VLLM_API_KEY?)", "VLLM_USE_V1", "--swap-space")
     assert len(settings.without_effect) == 8
@@ -176,11 +176,11 @@ def test_newer_kinds_of_speculation_reach_the_start_plan():
 
 
 def test_command_lines_are_counted(tmp_path):
-    (tmp_path / "lines.tsv").write_text("""flags\tsource\n-tp 2\ta\n--enable-lora\tb\n-cc '{"mode": 3}'\tc\n""")
+    (tmp_path / "lines.tsv").write_text("""flags\tsource\n-tp 2\ta\n--headless\tb\n-cc '{"mode": 3}'\tc\n""")
     counter = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "count_vllm_commands.py"))
     assert counter["report"](tmp_path / "lines.tsv").splitlines() == [
         "2 of 3 lines pass (66.7%).",
-        "    1  --enable-lora is not supported",
+        "    1  --headless is not supported",
     ]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Protocol, runtime_checkable
 
+from firstlight.ir.adapters import AdapterOrder
 from firstlight.ir.batch import Batch, Result
 from firstlight.ir.ops import Collective
 from firstlight.ir.values import Value
@@ -104,6 +105,9 @@ class ProcessGroup(Protocol):
 class Executable(Protocol):
     def run(self, batch: Batch) -> Result:
         """Run one step, which updates the cache. The result stays valid after later steps."""
+
+    def load_adapter(self, order: AdapterOrder) -> None:
+        """Between two steps."""
 
 
 class Gate(IntEnum):

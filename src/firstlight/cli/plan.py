@@ -14,6 +14,7 @@ from firstlight.errors import Cause, StartError
 from firstlight.fallback.tokenizer import can_convert
 from firstlight.server import address, preflight
 from firstlight.startup import ranks
+from firstlight.startup.adapters import check_adapters
 from firstlight.startup.devices import parse_gpus, rank_count
 from firstlight.startup.plan import StartPlan, check_flags, draft_plan, select_kernels
 from firstlight.startup.report import plan_json, plan_table
@@ -89,6 +90,7 @@ def run(arguments: list[str]) -> int:
     is_split_open = rank_count(settings) == 1 and "tensor-parallel-size" not in settings.given
     plan = _over_all(settings, len(gpus), planned) if gpus and is_split_open else planned(settings)
     notes = _check_text(plan, finder, draft)
+    notes += check_adapters(plan.model.adapters, plan.devices.target.dtype, finder.adapters)
     if is_split_open and rank_count(own := plan.settings) > 1:
         stages = f" -pp {own.pipeline_parallel_size}" * (own.pipeline_parallel_size > 1)
         notes.append(f"To serve it so, pass -tp {own.tensor_parallel_size}{stages}.")

@@ -23,7 +23,8 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
         interleave-mm-strings! skip-tokenizer-init! use-fp64-gumbel! calculate-kv-scales! prefix-caching-hash-algo
         guided-decoding-backend guided-decoding-disable-fallback! guided-decoding-disable-any-whitespace!
         fail-on-environ-validation! max-num-scheduled-tokens max-tokenize-tokens
-        expand-tools-even-if-tool-choice-none! override-attention-dtype quantization-param-path""",
+        expand-tools-even-if-tool-choice-none! override-attention-dtype quantization-param-path
+        enable-trace-replay!""",
     ),
     (
         "harmless",
@@ -127,10 +128,15 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
     ),
     (
         "harmless",
+        "It tunes how vLLM runs adapters. firstlight holds them in the compute type, and splits them as their layers.",
+        """lora-dtype fully-sharded-loras! specialize-active-lora! lora-split-k-reduction
+        enable-lora-embedding-modules!""",
+    ),
+    (
+        "harmless",
         "It belongs to a model type or feature that is refused by name if you use it.",
-        """max-loras max-lora-rank lora-dtype max-cpu-loras fully-sharded-loras! lora-target-modules+
-        lora-extra-vocab-size specialize-active-lora! enable-mixed-moe-lora-format! enable-moe-shared-loras!
-        max-lora-cls-labels enable-tower-connector-lora! enable-lora-embedding-modules! lora-split-k-reduction
+        """lora-extra-vocab-size enable-mixed-moe-lora-format! enable-moe-shared-loras!
+        max-lora-cls-labels enable-tower-connector-lora!
         long-lora-scaling-factors+ max-prompt-adapters max-prompt-adapter-token
         max-expert-lora-rank enable-lora-bias! engram-config diffusion-config enable-flash-late-interaction!
         cohere-is-reasoning-model! cohere-format anthropic-disabled-thinking-effort elastic-ep-max-dp-size
@@ -139,8 +145,8 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
     ),
     (
         "refused",
-        "firstlight has no LoRA support. Merge the adapter into the checkpoint.",
-        "enable-lora! lora-modules+ default-mm-loras enable-prompt-adapter! prompt-adapters+",
+        "firstlight runs LoRA adapters that a request names, and no other kind.",
+        "default-mm-loras enable-prompt-adapter! prompt-adapters+",
     ),
     (
         "refused",
@@ -169,7 +175,7 @@ FLAG_ROWS: list[tuple[Treatment, str, str]] = [
         "It would change results or replies in a way that firstlight does not offer.",
         """logprobs-mode=raw_logprobs response-role=assistant watermark-config aux-output-config masked-token-ids+
         guided-decoding-disable-additional-properties! enable-return-routed-experts! return-sampling-mask!
-        enable-trace-replay! reasoning-effort-map enable-prompt-token-ids!""",
+        reasoning-effort-map enable-prompt-token-ids!""",
     ),
     (
         "refused",
@@ -243,6 +249,7 @@ HONOURED_VARIABLES = {
     "VLLM_LOGGING_LEVEL": "log-level",
     "VLLM_USE_MODELSCOPE": "use-modelscope",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "allow-long-max-model-len",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "allow-runtime-lora-updating",
     "VLLM_ATTENTION_BACKEND": "attention-backend",
     "VLLM_BATCH_INVARIANT": "batch-invariant",
     "VLLM_CPU_KVCACHE_SPACE": "cpu-kv-cache-gib",
@@ -250,7 +257,7 @@ HONOURED_VARIABLES = {
 }
 # The first pattern that matches decides. A refused variable that is empty, 0 or false asks for nothing.
 VARIABLE_ROWS: list[tuple[Treatment, str, str]] = [
-    ("refused", "firstlight has no LoRA support.", "VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_LORA_RESOLVER_*"),
+    ("refused", "Name adapters with --lora-modules, or load them by request.", "VLLM_LORA_RESOLVER_*"),
     ("refused", "firstlight runs no plug-ins.", "VLLM_PLUGINS VLLM_MEDIA_CONNECTOR"),
     ("refused", "It would load other weights than the ones named.", "VLLM_MODEL_REDIRECT_PATH"),
     (

@@ -6,6 +6,7 @@ from dataclasses import fields
 
 from firstlight.config import values
 from firstlight.config.compatibility import FOREIGN_FLAGS, OLD_SWITCHES, RENAMED_FLAGS, SHORT_FLAGS, Arity
+from firstlight.config.lora import lora_modules
 from firstlight.config.settings import Settings
 from firstlight.errors import Cause, StartError
 
@@ -31,7 +32,8 @@ def arity(name: str) -> Arity:
     if name in FOREIGN_FLAGS:
         return FOREIGN_FLAGS[name].arity
     parse = OPTIONS[name].metadata["parse"] if name in OPTIONS else None
-    return "switch" if parse is values.boolean or name in OLD_SWITCHES else "list" if parse is values.texts else "one"
+    is_list = parse in (values.texts, lora_modules)
+    return "switch" if parse is values.boolean or name in OLD_SWITCHES else "list" if is_list else "one"
 
 
 def lookup(spelling: str, abbreviated: bool = False) -> tuple[str, bool]:

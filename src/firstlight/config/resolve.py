@@ -1,5 +1,6 @@
 """Named values from flags, files, keywords and variables, into Settings."""
 
+import dataclasses
 import difflib
 import os
 from collections.abc import Iterable, Mapping
@@ -19,6 +20,8 @@ from firstlight.config.files import read_settings_file
 from firstlight.config.names import OPTIONS, lookup
 from firstlight.config.settings import Settings
 from firstlight.errors import Cause, StartError
+
+LORA_FLAGS = ("max-loras", "max-lora-rank", "max-cpu-loras", "lora-target-modules")
 
 
 def parse_value(name: str, parse: values.Parser, value: Any, label: str | None = None) -> Any:
@@ -57,6 +60,8 @@ def canonical(given: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         name, *path = [*RENAMED_FLAGS.get(name, name).split("."), *path]
         if path and (name not in FOREIGN_FLAGS or name in JSON_FLAGS):
             _set_inside(named, name, path, value)
+        elif name == "lora-modules" and isinstance(named.get(name), list) and isinstance(value, list):
+            named[name] += value  # so that a repeated flag loses no adapter
         elif value is not None:
             named[name] = value
     return named
@@ -96,6 +101,22 @@ def _is_unset(name: str, value: Any) -> bool:
     return is_optional and value == "None" and not name.endswith("-parser")
 
 
+def _with_lora(settings: Settings) -> Settings:
+    """Naming an adapter enables them."""
+    if settings.lora_modules and not settings.enable_lora and "enable-lora" in settings.given:
+        raise StartError(Cause.BAD_ARGUMENT, "--lora-modules needs adapters to be enabled.", "pass --enable-lora")
+    if not (settings.enable_lora or settings.lora_modules):
+        idle = (f"--{name} (without --enable-lora)" for name in LORA_FLAGS if name in settings.given)
+        return dataclasses.replace(settings, without_effect=(*settings.without_effect, *idle))
+    if taken := [item.name for item in settings.lora_modules if item.name in settings.model_names]:
+        message = f"--lora-modules calls an adapter {taken[0]!r:.200}, which is the model's own name."
+        raise StartError(Cause.BAD_ARGUMENT, message, "give the adapter another name")
+    if "max-loras" in settings.given and settings.max_loras > (settings.max_cpu_loras or settings.max_loras):
+        message = f"--max-cpu-loras is {settings.max_cpu_loras}, below --max-loras."
+        raise StartError(Cause.BAD_ARGUMENT, message, f"pass --max-cpu-loras {settings.max_loras} or more")
+    return dataclasses.replace(settings, enable_lora=True)
+
+
 def resolve(given: Mapping[str, Any] | list[tuple[str, Any]], needs_model: bool = True) -> Settings:
     """`given` wins over the settings file that it may name, and that over the environment."""
     named = canonical(given.items() if isinstance(given, Mapping) else given)
@@ -120,4 +141,4 @@ def resolve(given: Mapping[str, Any] | list[tuple[str, Any]], needs_model: bool 
         )
         raise StartError(Cause.BAD_ARGUMENT, "No model was named.", fix)
     fields = {name.replace("-", "_"): value for name, value in parsed.items()}
-    return Settings(**fields, given=frozenset(parsed), without_effect=tuple(idle), notices=tuple(notices))
+    return _with_lora(Settings(**fields, given=frozenset(parsed), without_effect=tuple(idle), notices=tuple(notices)))

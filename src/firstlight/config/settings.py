@@ -1,9 +1,11 @@
 """Every setting that firstlight honours. A field is also a flag, a key of a settings file and a keyword of LLM."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from firstlight.config import values
+from firstlight.config.lora import MAX_RANK, USUAL_RANK, LoraLimits, LoRARequest, lora_modules
 from firstlight.config.parsers import REASONING_PARSERS, TOOL_PARSERS
 from firstlight.config.pictures import USUAL_PICTURES, picture_limit
 from firstlight.config.pooler_config import pooler_config
@@ -112,6 +114,21 @@ class Settings:
         None, REASONING_PARSERS, "The format of reasoning, by vLLM's name, or none; by default from the template."
     )
 
+    # Adapters
+    enable_lora: bool = option(False, boolean, "Make room for LoRA adapters.")
+    lora_modules: tuple[LoRARequest, ...] = option(
+        (), lora_modules, "Adapters to serve, as NAME=PATH or JSON. A path is a folder or a hub id."
+    )
+    max_loras: int = option(8, whole(1, 1024), "The most adapters in one step.")
+    max_lora_rank: int | None = option(
+        None, whole(1, MAX_RANK), f"The highest rank; by default {USUAL_RANK}, or more if --lora-modules needs it."
+    )
+    max_cpu_loras: int | None = option(
+        None, whole(), "Adapters kept in memory; by default --max-loras, or all of --lora-modules."
+    )
+    lora_target_modules: tuple[str, ...] = option((), texts, "Apply adapters only to these modules, such as o_proj.")
+    allow_runtime_lora_updating: bool = option(False, boolean, "Let requests load and unload adapters.")
+
     # Pictures
     limit_mm_per_prompt: int = option(
         USUAL_PICTURES, picture_limit, 'The most pictures in a request, such as {"image": 4}.'
@@ -159,6 +176,13 @@ class Settings:
     given: frozenset[str] = frozenset()  # the flags that were set, as opposed to left at their defaults
     without_effect: tuple[str, ...] = ()  # the harmless flags and variables that were given
     notices: tuple[str, ...] = ()  # about flags that were taken in another way than vLLM takes them
+
+    def lora_limits(self, ranks: Iterable[int]) -> LoraLimits | None:
+        """`ranks` are those that --lora-modules has."""
+        rank = self.max_lora_rank or min(MAX_RANK, max([USUAL_RANK, *ranks]))
+        count = min(self.max_loras, self.max_cpu_loras or self.max_loras)
+        kept = self.max_cpu_loras or max(count, len(self.lora_modules))
+        return LoraLimits(count, rank, kept, self.lora_target_modules) if self.enable_lora else None
 
     @property
     def most_pictures(self) -> int:

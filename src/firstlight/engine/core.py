@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from firstlight.config.settings import Settings
+from firstlight.engine.adapters import AdapterSlots
 from firstlight.engine.delta import Delta
 from firstlight.engine.drafting.drafter import Ran
 from firstlight.engine.drafting.rounds import Drafting, Rounds
@@ -22,6 +23,7 @@ from firstlight.engine.pooling import PooledPrompt
 from firstlight.engine.stats import Stats
 from firstlight.frontend.request import Request
 from firstlight.frontend.text_kit import TextKit
+from firstlight.ir.adapters import SLOTS
 from firstlight.ir.batch import Samples
 from firstlight.runner.batching import BatchBuilder
 from firstlight.scheduler.budget import UNLIMITED
@@ -47,13 +49,14 @@ class Engine:
         self._limits, self._text, self._speculation = limits, text, settings.speculative_config
         self._seeds = random.Random(settings.seed)
         self._pacer = Pacer(limits.costs)
-        self._is_torn = False
+        self._is_torn, self._lora = False, settings.lora_limits(())
         self._begin_afresh()
 
     def _begin_afresh(self) -> None:
         self.scheduler = Scheduler(self._limits)
         self._rounds = Rounds(self._drafting, self.scheduler) if self._drafting else None
         self._pictures = PictureQueue(self.workers)
+        self.adapters = AdapterSlots(self.workers, self._lora.count if self._lora else 0)
         self._generations: dict[Sequence, Generation] = {}
         self._new_masks: list[futures.Future[Any]] = []
         self._in_flight: deque[_Launched] = deque()
@@ -73,11 +76,11 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._lineup.calls or self._in_flight)
+        return bool(self._lineup.calls or self._in_flight or self.adapters.waiting)
 
     @property
     def waiting(self) -> int:
-        return len(self.scheduler.waiting) + self._lineup.unstarted
+        return len(self.scheduler.waiting) + self._lineup.unstarted + self.adapters.waiting
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -104,11 +107,16 @@ class Engine:
     def add(self, request: Request) -> None:
         request.seed = self._seeds.getrandbits(63) if request.params.seed is None else request.params.seed
         self._is_paced = request.call is not None
-        self._lineup.add(request)
+        if self.adapters.admits(request):
+            self._lineup.add(request)
 
     def abort(self, request: Request) -> None:
         """Free whatever is left of a request. It is no mistake if that is nothing."""
+        if self.adapters.withdraw(request):
+            self.stats.finished["abort"] += request.params.n
+            return
         unstarted, live = self._lineup.withdraw(request)
+        self.adapters.release(request, unstarted)
         self.stats.finished["abort"] += unstarted
         for generation in live:
             self._retire(generation)
@@ -129,6 +137,8 @@ class Engine:
             self._new_masks = []
         while len(self._in_flight) < self.workers.depth and (chunks := self._schedule()):
             builder, began = BatchBuilder(), time.monotonic()
+            if self._lora:  # neighbouring rows with one adapter share the reading of it
+                chunks.sort(key=self._slot_of)
             for chunk in chunks:
                 generation = self._generations[chunk.sequence]
                 generation.timeline.scheduled = generation.timeline.scheduled or began
@@ -141,6 +151,9 @@ class Engine:
                 batch.second_texts, batch.unpooled = np.array([(own.second_text, own.unpooled) for own in prompts]).T
             if any(is_long := [chunk.sequence.is_long for chunk in chunks]):
                 batch.long_rows = np.repeat(is_long, np.diff(batch.starts))
+            if self._lora:
+                slots = np.array([[self._slot_of(chunk)] for chunk in chunks], np.float32)
+                batch.inputs[SLOTS] = slots.repeat(np.diff(batch.starts), axis=0)
             self._free_stopped()  # those that were preempted
             self.workers.submit(batch)
             self._in_flight.append(_Launched(chunks, self._pacer.weigh(chunks), began))
@@ -159,8 +172,10 @@ class Engine:
             deltas = self._update(chunks, samples)
             self._free_stopped()
             self._pacer.observe(work, time.monotonic() - began)
-        self._lineup.refresh()
         seconds = self._pacer.shared_seconds if stepped else PICTURE_SECONDS
+        for request in self.adapters.load(seconds / 4) if self._lora else ():
+            self._lineup.add(request)
+        self._lineup.refresh()
         if not self._pictures.work(self._generations.values(), seconds, not stepped) and not stepped:
             awaited = [future for generation in self._generations.values() if (future := generation.awaited)]
             futures.wait(awaited, IDLE_SECONDS, futures.FIRST_COMPLETED)
@@ -171,6 +186,9 @@ class Engine:
         active = min(len(self._generations), self._limits.sequences)
         allowance = self._pacer.allowance(self._lineup.has_rivals) if self._is_paced else UNLIMITED
         return self.scheduler.schedule(-(-active // self.workers.depth), allowance)
+
+    def _slot_of(self, chunk: Chunk) -> int:
+        return self.adapters.slot_of(self._generations[chunk.sequence].request)
 
     def _free_stopped(self) -> None:
         if self.workers.holds_sequences:
@@ -218,4 +236,5 @@ class Engine:
         if self._rounds:
             self._rounds.forget(generation.sequence)
         self._lineup.remove(generation)
+        self.adapters.release(generation.request, 1)
         del self._generations[generation.sequence]

@@ -14,6 +14,7 @@ from firstlight.fallback.library import summary
 from firstlight.fallback.loading import load_passes
 from firstlight.fallback.model import LOGITS, FallbackModel
 from firstlight.fallback.passes import History
+from firstlight.ir.adapters import AdapterOrder
 from firstlight.ir.batch import Batch, EncoderOrder, Result, Samples
 from firstlight.ir.floats import Array
 from firstlight.models.layers.sharding import Shard
@@ -56,6 +57,9 @@ class FallbackRunner:
     def keep_only(self, sequences: Collection[int]) -> None:
         self.histories = {key: item for key, item in self.histories.items() if key in sequences}
         self._failures = {key: item for key, item in self._failures.items() if key in sequences}
+
+    def load_adapter(self, order: AdapterOrder) -> None:
+        raise NotImplementedError("the start refuses adapters for a model that runs through transformers")
 
     def encode(self, order: EncoderOrder) -> bool:
         return True

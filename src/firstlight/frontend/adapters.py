@@ -1,16 +1,123 @@
 """The adapters that requests may ask for. Safe on any thread."""
 
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+
 from firstlight.config.lora import LoRARequest
-from firstlight.errors import RequestError
+from firstlight.errors import Cause, RequestError, StartError
+from firstlight.frontend import turns
 from firstlight.ir.adapters import Adapter
+
+NOT_ENABLED = "Adapters need an engine started with --enable-lora (in Python, enable_lora=True)."
+Read = Callable[[LoRARequest], Adapter]  # raises StartError
 
 
 class Adapters:
-    def __init__(self) -> None:
-        self.named: dict[str, Adapter] = {}
+    """It keeps the weights of `kept` adapters, and reads the others again when they are asked for.
+
+    A request holds its own adapter, so nothing that happens here can reach it. Reading may take seconds, or download:
+    keep `get`, `resolve`, `add` and `load` off an event loop.
+    """
+
+    def __init__(self, read: Read | None = None, kept: int = 0) -> None:
+        self._read, self._kept = read, kept
+        self._listed: dict[str, LoRARequest] = {}
+        self._weights: OrderedDict[str, Adapter] = OrderedDict()  # the one that was used last comes last
+        self._pinned: set[str] = set()
+        self._lock = threading.Lock()
+
+    @property
+    def listed(self) -> dict[str, LoRARequest]:
+        """By name."""
+        with self._lock:
+            return dict(self._listed)
+
+    @property
+    def at_hand(self) -> list[Adapter]:
+        with self._lock:
+            return list(self._weights.values())
+
+    def get(self, name: str) -> Adapter | None:
+        with self._lock:
+            request, adapter = self._listed.get(name), self._weights.get(name)
+            if adapter:
+                self._weights.move_to_end(name)
+        if adapter or not request:
+            return adapter
+        adapter = self._read_for_request(request)
+        with self._lock:
+            if self._listed.get(name) is request:  # unless it was unloaded or replaced meanwhile
+                self._keep(request, adapter)
+        return adapter
 
     def resolve(self, request: LoRARequest | None) -> Adapter | None:
-        """The adapter for a prompt. It may read files or download them, so keep it off an event loop."""
+        """The adapter for a prompt. A known name with another path is read from there."""
         if request is None:
             return None
-        raise RequestError("firstlight has no LoRA support: merge the adapter into the checkpoint.", "lora_request")
+        if not isinstance(request, LoRARequest):
+            message = f"lora_request must be firstlight's LoRARequest, not {type(request).__name__}."
+            raise RequestError(message, "lora_request")
+        known = self.listed.get(request.name)
+        is_known = known and known.path == request.path and not request.load_inplace
+        return (self.get(request.name) if is_known else None) or self.load(request)
+
+    def load(self, request: LoRARequest, replaces: bool = True) -> Adapter:
+        """If that fails, an adapter of the same name stays as it was."""
+        self._check_name(request, replaces)
+        adapter = self._read_for_request(request)
+        self.put(request, adapter, replaces)
+        return adapter
+
+    def put(self, request: LoRARequest, adapter: Adapter, replaces: bool = True) -> None:
+        with self._lock:
+            self._check_name(request, replaces)
+            self._keep(replace(request), adapter)
+
+    def unload(self, name: str) -> bool:
+        with self._lock:
+            self._weights.pop(name, None)
+            self._pinned.discard(name)
+            return self._listed.pop(name, None) is not None
+
+    def add(self, request: LoRARequest) -> bool:
+        """vLLM's `add_lora`. The next three are its `remove_lora`, `list_loras` and `pin_lora`."""
+        return self.resolve(request) is not None
+
+    def remove(self, lora_int_id: int) -> bool:
+        return sum(map(self.unload, self._names_of(lora_int_id))) > 0
+
+    def ids(self) -> set[int]:
+        return {request.lora_int_id for request in self.listed.values()}
+
+    def pin(self, lora_int_id: int) -> bool:
+        """Its weights are the last to be given up."""
+        names = self._names_of(lora_int_id)
+        with self._lock:
+            self._pinned.update(names)
+        return bool(list(filter(None, map(self.get, names))))
+
+    def _check_name(self, request: LoRARequest, replaces: bool) -> None:
+        if not replaces and request.name in self._listed:
+            message = f"An adapter {request.name!r:.200} has already been loaded. To replace it, set load_inplace."
+            raise RequestError(message, "lora_name")
+
+    def _names_of(self, lora_int_id: int) -> list[str]:
+        return [name for name, request in self.listed.items() if request.lora_int_id == lora_int_id]
+
+    def _keep(self, request: LoRARequest, adapter: Adapter) -> None:
+        self._listed[request.name], self._weights[request.name] = request, adapter
+        self._weights.move_to_end(request.name)
+        if len(self._weights) > self._kept:
+            del self._weights[min(self._weights, key=self._pinned.__contains__)]
+
+    def _read_for_request(self, request: LoRARequest) -> Adapter:
+        if self._read is None:
+            raise RequestError(NOT_ENABLED, "lora_request")
+        try:
+            with turns.current.turn.aside():
+                return self._read(request)
+        except StartError as error:
+            message = f"{error.message} Fix: {'; '.join(error.fixes)}."
+            raise RequestError(message, "lora_path", 404 if error.cause is Cause.MODEL_NOT_FOUND else 400) from None

@@ -35,6 +35,10 @@ def _take(array: Array, own: Indices) -> Array:
     return array[own.start : own.stop : own.step] if isinstance(own, range) else array[own]
 
 
+def _among(indices: Indices, own: Indices) -> Indices:
+    return indices[own.start : own.stop : own.step] if isinstance(own, range) else np.asarray(indices)[own]
+
+
 @dataclass(frozen=True)
 class Codes:
     """W[n, k] = (values[n, k] - zeros[n, g]) * scales[n, g], where g = k // group. Blocks have only values."""
@@ -46,6 +50,33 @@ class Codes:
     def map(self, of_values: Callable[[Array], Array], of_grids: Callable[[Array], Array]) -> "Codes":
         scales, zeros = (None if grid is None else of_grids(grid) for grid in (self.scales, self.zeros))
         return Codes(of_values(self.values), scales, zeros)
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The part of a module's weights that a matrix holds, by which it finds its share of a LoRA adapter."""
+
+    module: str
+    shape: tuple[int, ...]  # of the whole
+    rows: Indices
+    columns: Indices
+    is_embedding: bool = False
+
+    @staticmethod
+    def whole(module: str, outputs: int, inputs: int, is_embedding: bool = False) -> "Origin":
+        return Origin(module, (outputs, inputs), range(outputs), range(inputs), is_embedding)
+
+    def of_rows(self, own: Indices) -> "Origin":
+        return dataclasses.replace(self, rows=_among(self.rows, own))
+
+    def of_columns(self, own: Indices) -> "Origin":
+        return dataclasses.replace(self, columns=_among(self.columns, own))
+
+    def rows_of(self, array: Array) -> Array:
+        return _take(array, self.rows)
+
+    def columns_of(self, array: Array) -> Array:
+        return _take(array.T, self.columns).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +92,7 @@ class Matrix:
     order: bytes = b""  # int32: the input that each column takes, where columns were sorted into their groups
     blocks: BlockFormat | None = None
     precise: bool = False  # of floats, and its sums are not to be rounded to 16 bits: a router's would tie
+    origin: Origin | None = None  # only in a model that takes adapters
 
     @staticmethod
     def of_blocks(outputs: int, inputs: int, blocks: BlockFormat, rows: Callable[[], Array]) -> "Matrix":
@@ -107,14 +139,16 @@ class Matrix:
         def read() -> Codes:
             return self.read().map(lambda array: _take(array, own), lambda grid: _take(grid, own))
 
-        return dataclasses.replace(self, outputs=len(own), read=read)
+        return dataclasses.replace(self, outputs=len(own), read=read, origin=self.origin and self.origin.of_rows(own))
 
     def columns(self, own: range | None) -> "Matrix":
         """Some of the inputs. If they start inside a group, the scales are repeated onto a finer grid."""
         if own is None or len(own) == self.inputs:
             return self
-        if self.blocks:
-            return self._block_columns(self.blocks, own)
+        part = self._block_columns(self.blocks, own) if self.blocks else self._plain_columns(own)
+        return dataclasses.replace(part, origin=self.origin.of_columns(own)) if self.origin else part
+
+    def _plain_columns(self, own: range) -> "Matrix":
         group = len(own) if self.groups == 1 else math.gcd(self.group, own.start) if self.group else 0
 
         def read() -> Codes:
@@ -182,13 +216,15 @@ class Matrix:
         if self.encoding is Encoding.FLOAT:
             return self
         columns = self._stored_places if self.order else slice(None)
-        return Matrix(self.outputs, self.inputs, lambda: Codes(self.dequantize()[:, columns]))
+        return Matrix(self.outputs, self.inputs, lambda: Codes(self.dequantize()[:, columns]), origin=self.origin)
 
     def as_fp8(self) -> "Matrix":
         """Floats, to be rounded as they are read, with a scale for each output."""
-        return Matrix(
-            self.outputs, self.inputs, lambda: Codes(*quantize_rows(self.read().values)), Encoding.FP8, self.inputs
-        )
+
+        def read() -> Codes:
+            return Codes(*quantize_rows(self.read().values))
+
+        return Matrix(self.outputs, self.inputs, read, Encoding.FP8, self.inputs, origin=self.origin)
 
 
 @dataclass(frozen=True, eq=False)

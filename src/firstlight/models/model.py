@@ -7,12 +7,14 @@ from firstlight.backends.chains import has_fused_kernel
 from firstlight.checkpoint.contents import Checkpoint
 from firstlight.checkpoint.files import Json
 from firstlight.checkpoint.purpose import attends_both_ways
+from firstlight.config.lora import LoraLimits
 from firstlight.errors import Cause, StartError
 from firstlight.ir.ops import Inject
 from firstlight.ir.passes.fusion import fuse
 from firstlight.ir.passes.pruning import prune_rows
 from firstlight.ir.passes.stages import stage_of
 from firstlight.ir.program import Program
+from firstlight.models.adapting import AdapterRoom
 from firstlight.models.families import architecture_title, read_network
 from firstlight.models.layers import vision
 from firstlight.models.layers.builder import Builder
@@ -35,6 +37,7 @@ class Source(Checkpoint):
     processor: Json = field(default_factory=dict)  # the value of --mm-processor-kwargs
     is_draft: bool = False  # its guesses cannot change an output, so its floats are held in 8 bits
     predicts: bool = False  # its MTP layer is wanted
+    lora: LoraLimits | None = None
 
 
 class Model:
@@ -44,7 +47,7 @@ class Model:
         self.network = read_network(source.config)
         self._weights = weights = source.weights(source.quantization)
         self._rounds_to_fp8 = bool(source.quantization or source.is_draft) and weights.title is None
-        self._is_draft = source.is_draft
+        self._is_draft, self._takes_adapters = source.is_draft, bool(source.lora)
         self.head = self._build_head(source)
         self.pooling = self.head.reply if self.head else None
         self.prediction = self._build_prediction(source) if source.predicts else "its MTP layer was not asked for."
@@ -53,6 +56,7 @@ class Model:
         self._programs: dict[tuple[Shard, str], list[Program]] = {}
         whole = self._built(Shard())
         weights.check_all_explained()
+        self.adapters = source.lora and AdapterRoom(whole.program, source.lora, bool(self.tower), source.has_weights)
         self.splits, self.rotaries = list(whole.splits), {name: rotary for rotary, name in whole.rotaries.items()}
         self.learned_positions = whole.learned_positions
         self.rope_switch = max((rotary.switch for rotary in whole.rotaries), default=0)
@@ -70,6 +74,7 @@ class Model:
             if self.tower and any(isinstance(op, Inject) for op in stated[0].ops):
                 stated.append(self.tower.program)
             fused = [fuse(program, lambda op: has_fused_kernel(op, target)) for program in stated]
+            fused[0] = self.adapters.adapted(fused[0]) if self.adapters else fused[0]
             self._programs[shard, target.backend] = fused
         return self._programs[shard, target.backend]
 
@@ -117,6 +122,7 @@ class Model:
             builder = self._builders[place] = Builder(self._weights, *place, self._rounds_to_fp8)
             builder.picture_levels = len(self.tower.program.outputs) if self.tower else 0
             builder.rounds_head, builder.shows_hidden = self._is_draft, isinstance(self.prediction, PredictionLayer)
+            builder.takes_adapters = self._takes_adapters
             if self.head:
                 builder.pooled_rows, builder.causal = "selected" if self.head.reads_one_row else "all", self.head.causal
             self.network.build(builder)

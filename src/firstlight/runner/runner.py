@@ -3,8 +3,11 @@
 import os
 from collections.abc import Collection
 
+import numpy as np
+
 from firstlight.backends import dispatch
 from firstlight.backends.backend import Advance, Capacity, Footprint, ProcessGroup, Resizable, Target
+from firstlight.ir.adapters import SLOTS, AdapterOrder
 from firstlight.ir.batch import Batch, EncoderOrder, Result
 from firstlight.models.layers.positions import POSITIONS
 from firstlight.models.layers.sharding import Shard
@@ -30,7 +33,7 @@ class Runner:
     ) -> None:
         program, *tower = model.programs_of(shard, target)
         self._rotaries = {name: model.rotaries[name] for name in program.inputs if name in model.rotaries}
-        self._capacity = capacity
+        self._capacity, self._takes_adapters = capacity, SLOTS in program.inputs
         if target.cpus:
             os.sched_setaffinity(0, target.cpus)
         if target.device != "cpu":
@@ -45,9 +48,14 @@ class Runner:
     def step(self, batch: Batch) -> Result:
         positions = batch.positions if batch.mrope_positions is None else batch.mrope_positions
         batch.inputs |= {name: rotary.table(positions, batch.long_rows) for name, rotary in self._rotaries.items()}
+        if self._takes_adapters:
+            batch.inputs.setdefault(SLOTS, np.zeros((len(batch.tokens), 1), np.float32))
         if self._pooler:
             return self._pooler.finish(batch, self.executable.run(self._pooler.prepare(batch)))
         return self.executable.run(self._encoder.supply(batch) if self._encoder and batch.pictures else batch)
+
+    def load_adapter(self, order: AdapterOrder) -> None:
+        self.executable.load_adapter(order)
 
     def keep_only(self, sequences: Collection[int]) -> None:
         """All its state lies in the scheduler's blocks and slots."""

@@ -35,13 +35,16 @@ class Service:
             self._tracer = Tracer(settings.otlp_traces_endpoint, self.model_name)
 
     def check_model(self, name: str | None) -> Adapter | None:
-        """The adapter that a request's `model` names, or None for the model itself."""
+        """The adapter that a request's `model` names, or None for the model itself. It may read its files."""
         if not name or name in self.settings.model_names:
             return None
-        if adapter := self.adapters.named.get(name):
+        if adapter := self.adapters.get(name):
             return adapter
-        served = ", ".join([*self.settings.model_names, *self.adapters.named])
-        raise RequestError(f"The model {name!r:.200} does not exist. This server has: {served:.2000}.", "model", 404)
+        raise self.unknown_model(name)
+
+    def unknown_model(self, name: str) -> RequestError:
+        served = ", ".join([*self.settings.model_names, *self.adapters.listed])
+        return RequestError(f"The model {name!r:.200} does not exist. This server has: {served:.2000}.", "model", 404)
 
     def name_of(self, adapter: Adapter | None) -> str:
         """A reply's `model`."""

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+from firstlight.checkpoint.adapters import MERGE
 from firstlight.config.settings import Settings
 from firstlight.config.speculation import MTP
 from firstlight.errors import Cause, StartError
@@ -35,6 +36,9 @@ def _within_reach(settings: Settings) -> tuple[Settings, list[str]]:
     if settings.batch_invariant:
         message = "Batch invariance was asked for, and a model that runs through transformers does not have it."
         raise StartError(Cause.BAD_ARGUMENT, message, "unset VLLM_BATCH_INVARIANT")
+    if settings.enable_lora:
+        message = "A model that runs through transformers takes no adapters."
+        raise StartError(Cause.BAD_ARGUMENT, message, f"drop the LoRA flags, and for each adapter, {MERGE}")
     asked = {
         "tensor parallelism": settings.tensor_parallel_size > 1,
         "pipeline parallelism": settings.pipeline_parallel_size > 1,

@@ -10,6 +10,7 @@ from firstlight.backends.cpu.screen import screen_bytes
 from firstlight.config.settings import Settings
 from firstlight.console import size_text
 from firstlight.errors import Cause, StartError
+from firstlight.ir.adapters import Adapters
 from firstlight.ir.passes.buffers import buffers_of, plan_buffers
 from firstlight.ir.program import Program
 from firstlight.ir.state import BLOCK_TOKENS, FULL, blocks_for
@@ -39,6 +40,7 @@ class Usage:
     weights: int
     working: int  # activations and everything else
     units: Pools  # the size of a block or a slot
+    adapters: int = 0  # of `working`
 
     @property
     def left(self) -> int:
@@ -101,7 +103,16 @@ def _usage(
     weights = sum(program.weight_bytes(target.float_bytes) for program in programs)
     external = model.external(target)
     units = unit_bytes(decoder, target) | _external_units(external)
-    return Usage(budget, weights + external.weights, working + external.working, units)
+    adapters = sum(room.size(target.float_bytes) for room in decoder.parts(Adapters))
+    return Usage(budget, weights + external.weights, working + external.working + adapters, units, adapters)
+
+
+def _with_kept_adapters(usages: list[Usage], model: ServedModel, target: Target) -> list[Usage]:
+    """The engine's process keeps whole copies, from which slots are filled. CPU ranks share its memory."""
+    if not model.adapters or target.device != "cpu":
+        return usages
+    each = model.adapters.limits.kept * model.adapters.adapter_bytes(target.float_bytes) // len(usages)
+    return [dataclasses.replace(own, working=own.working + each, adapters=own.adapters + each) for own in usages]
 
 
 def _external_units(external: External) -> Pools:
@@ -129,8 +140,9 @@ def _with_draft(usage: Usage, draft: Draft, target: Target, step: Capacity) -> U
     units, working = unit_bytes(program, target), usage.working + _working_bytes(program, target, own)
     weights = usage.weights + program.weight_bytes(target.float_bytes)
     if draft.positions:
-        return Usage(usage.budget, weights, working + _least_draft_cache(units, own), usage.units)
-    return Usage(usage.budget, weights, working, usage.units | {FULL: usage.units.get(FULL, 0) + units[FULL]})
+        return Usage(usage.budget, weights, working + _least_draft_cache(units, own), usage.units, usage.adapters)
+    units = usage.units | {FULL: usage.units.get(FULL, 0) + units[FULL]}
+    return Usage(usage.budget, weights, working, units, usage.adapters)
 
 
 def _least_draft_cache(units: Pools, step: Capacity) -> int:
@@ -159,7 +171,7 @@ def _draft_memory(draft: Draft, target: Target, served: Capacity, share: int) ->
 def _measured(usage: Usage, footprint: Footprint) -> Usage:
     size = min(usage.budget.size, footprint.used + footprint.free + CUDA_CONTEXT)
     working = max(0, footprint.used - usage.weights) + GPU_RESERVE
-    return Usage(MemoryBudget(size, usage.budget.source), usage.weights, working, usage.units)
+    return Usage(MemoryBudget(size, usage.budget.source), usage.weights, working, usage.units, usage.adapters)
 
 
 def _more_memory(settings: Settings, target: Target) -> str:
@@ -172,7 +184,8 @@ def _more_memory(settings: Settings, target: Target) -> str:
 
 
 def _out_of_memory(settings: Settings, target: Target, usage: Usage, cache: int, fix: str) -> StartError:
-    parts = {"weights": usage.weights, "working memory": usage.working, "the KV cache": cache}
+    parts = {"weights": usage.weights, "working memory": usage.working - usage.adapters, "the KV cache": cache}
+    parts |= {"adapters": usage.adapters} if usage.adapters else {}
     needs = ", ".join(f"{size_text(size)} for {name}" for name, size in parts.items())
     message = f"The model needs {needs}, but only {size_text(usage.budget.size)} are available {usage.budget.source}."
     cause = Cause.HOST_OUT_OF_MEMORY if target.device == "cpu" else Cause.GPU_OUT_OF_MEMORY
@@ -186,6 +199,8 @@ def _cache_budget(settings: Settings, target: Target, usage: Usage, demand: Dema
         if settings.model_impl == "transformers":
             is_long = settings.max_model_len and usage.working > usage.weights
             fix = "lower --max-model-len" if is_long else "choose a smaller model, or one that firstlight runs natively"
+        elif usage.left + usage.adapters >= least:
+            fix = "lower --max-loras, --max-cpu-loras or --max-lora-rank"
         elif usage.working > usage.weights and not (
             settings.enable_chunked_prefill or "enable-chunked-prefill" in settings.given
         ):
@@ -241,6 +256,7 @@ def fit_memory(
     usage_of = functools.cache(functools.partial(_usage, model, step=step))  # most ranks are alike
     ranks = zip(programs, devices.targets, devices.budgets, strict=False)
     usages = [usage_of(own, dataclasses.replace(on.kind, threads=on.threads), budget) for own, on, budget in ranks]
+    usages = _with_kept_adapters(usages, model, target)
     usages = list(map(_measured, usages, measured)) if measured else usages
     usages = [_with_draft(usages[0], draft, target, step)] if draft else usages
     borrowed = model.external(target).working_per_token

@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 from typing import Any
 
-from firstlight.console import size_text, table
+from firstlight.console import listing, size_text, table
 from firstlight.ir.state import FULL
 from firstlight.models.families import architecture_title
 from firstlight.models.model import Model
@@ -92,6 +92,23 @@ def _draft_rows(plan: StartPlan) -> list[tuple[str, str]]:
     return [("draft", f"{draft.title}, up to {asked.num_speculative_tokens} at a time; {sizes}")]
 
 
+def _adapter_rows(plan: StartPlan) -> list[tuple[str, str]]:
+    if not (room := plan.model.adapters):
+        return []
+    names = listing([request.name for request in plan.settings.lora_modules])
+    most = size_text(plan.memory.fullest.adapters)
+    sizes = f"{room.limits.count} in a step, up to rank {room.limits.rank}; {most} at most"
+    return [("adapters", f"{names}{'; ' * bool(names)}{sizes}")]
+
+
+def _adapter_json(plan: StartPlan) -> dict[str, Any] | None:
+    if not (room := plan.model.adapters):
+        return None
+    limits = {"max_loras": room.limits.count, "max_lora_rank": room.limits.rank, "max_cpu_loras": room.limits.kept}
+    names = [request.name for request in plan.settings.lora_modules]
+    return {"names": names, **limits, "bytes_per_device": plan.memory.fullest.adapters}
+
+
 def _draft_json(plan: StartPlan) -> dict[str, Any] | None:
     if not (plan.draft and (memory := plan.memory.draft)):
         return None
@@ -119,6 +136,7 @@ def plan_rows(plan: StartPlan) -> list[tuple[str, str]]:
         ("memory", f"{sizes}, of {size_text(usage.budget.size)} {usage.budget.source}"),
         *_state_rows(plan),
         *_draft_rows(plan),
+        *_adapter_rows(plan),
         (
             "context",
             f"{memory.context:,} tokens{longest}; room for {memory.concurrency:,.1f} at once",
@@ -158,6 +176,7 @@ def plan_json(plan: StartPlan) -> dict[str, Any]:
         "kv_cache_tokens": memory.cache_tokens,
         "state": _state(plan),
         "draft": _draft_json(plan),
+        "adapters": _adapter_json(plan),
         "max_model_len": memory.context,
         "max_concurrency": round(memory.concurrency, 2),
         "notices": plan.notices,

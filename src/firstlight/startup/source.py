@@ -5,6 +5,7 @@ import glob
 import os
 from pathlib import Path
 
+from firstlight.checkpoint import adapters
 from firstlight.checkpoint.config import Config, with_overrides
 from firstlight.checkpoint.contents import TOKENIZER_FILES, tokenizer_file
 from firstlight.checkpoint.files import read_json
@@ -19,10 +20,12 @@ from firstlight.checkpoint.pooler import Pooler
 from firstlight.checkpoint.purpose import doubts, read_gguf_pooler, read_pooler
 from firstlight.checkpoint.sentence_files import read_steps
 from firstlight.checkpoint.tensors import no_weights, other_weights, weight_files
+from firstlight.config.lora import LoRARequest
 from firstlight.config.settings import Settings
 from firstlight.errors import Cause, StartError
 from firstlight.frontend.tokenizer import Tokenizer
 from firstlight.models.model import Source
+from firstlight.startup.adapters import naming
 
 
 def _open(settings: Settings, name: str, path: Path | None, revision: str | None) -> Place:
@@ -92,11 +95,30 @@ class Finder:
         pooler = None if is_draft else self._pooler(path, config)
         self.notices += pooler.notices if pooler else [] if is_draft else doubts(settings)
         sees = settings.most_pictures > 0 and not pooler
+        self.adapters: dict[LoRARequest, adapters.SavedAdapter] = {}
+        for request in settings.lora_modules:
+            with naming(request):
+                self.adapters[request] = self.adapter(request.path)
+        lora = settings.lora_limits(own.rank for saved in self.adapters.values() for own in saved.modules.values())
         self.declared = Source(
-            path, config, False, tower, settings.quantization, sees, settings.mm_processor_kwargs, pooler=pooler
+            path,
+            config,
+            False,
+            tower,
+            settings.quantization,
+            sees,
+            settings.mm_processor_kwargs,
+            pooler=pooler,
+            lora=lora,
         )
         if pooler and pooler.answer_words and tokenizer_file(text := self.tokenizer_path()):
             self.declared = dataclasses.replace(self.declared, pooler=_with_answers(pooler, Tokenizer(text)))
+
+    def adapter(self, name: str) -> adapters.SavedAdapter:
+        """`name` is a folder or a hub id."""
+        return adapters.read_adapter(
+            adapters.fetch_adapter(name, _open(self._settings, name, adapters.local_folder(name), None))
+        )
 
     def _pooler(self, path: Path, config: Config) -> Pooler | None:
         if self._file:
@@ -110,6 +132,12 @@ class Finder:
 
     def _folder(self) -> tuple[Path, Config, None]:
         settings, folder = self._settings, _fetch_small(self._settings, self._place)
+        if adapters.CONFIG in (names := self._place.names()):
+            if not any(
+                name.startswith(("model", "pytorch_model")) for name in wanted(names, ["*.safetensors", "*.bin"])
+            ):
+                raise adapters.given_as_model(settings.model, folder)
+            self.notices.append("The adapter beside this model's weights is applied only if --lora-modules names it.")
         if settings.mmproj:
             message = f"--mmproj goes with a GGUF model, and {settings.model} is not one."
             raise StartError(Cause.BAD_ARGUMENT, message, "drop --mmproj")

@@ -10,6 +10,7 @@ from firstlight.engine.core import Engine
 from firstlight.frontend.adapters import Adapters
 from firstlight.frontend.intake import Intake
 from firstlight.startup import ranks
+from firstlight.startup.adapters import check_adapters, load_adapters
 from firstlight.startup.implementation import choose_model
 from firstlight.startup.plan import StartPlan, check_flags, draft_plan, refit, select_kernels
 from firstlight.startup.report import plan_table
@@ -54,11 +55,14 @@ def start(settings: Settings, address: str | None = None) -> Started:
             known = finder.with_weights() if finder.is_local else finder.declared
             early = draft_plan(settings, known, notices, None, devices, source)
             devices, text = early.devices, load_text(early, finder.tokenizer_path())
+            if not finder.is_local:
+                check_adapters(early.model.adapters, early.devices.target.dtype, finder.adapters)
             if draft and early.draft:
                 check_tokenizer(settings, finder.tokenizer_path(), draft.tokenizer_path())
                 source = draft.with_weights()
         plan = draft_plan(settings, finder.with_weights(), notices, None, devices, source)
         text = text or load_text(plan, finder.tokenizer_path())
+        adapters = load_adapters(plan.model.adapters, plan.devices.target.dtype, finder.adapter, finder.adapters)
         plan = select_kernels(plan, partial(ranks.judge_on_nodes, plan, pool) if pool else None)
         log.info("%s", plan_table(plan, address))
         for notice in [*plan.notices, *text.notices]:
@@ -73,4 +77,7 @@ def start(settings: Settings, address: str | None = None) -> Started:
     if pool:
         pool.serving = True
     intake = Intake(settings, plan.model, plan.memory.context, text)
-    return Started(plan, intake, [Engine(replica, plan.limits, text, plan.settings, drafting) for replica in replicas])
+    engines = [Engine(replica, plan.limits, text, plan.settings, drafting) for replica in replicas]
+    for engine in engines:
+        engine.adapters.preload(adapters.at_hand)
+    return Started(plan, intake, engines, adapters)

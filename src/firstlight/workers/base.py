@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from firstlight.backends.backend import Capacity, Footprint
+from firstlight.ir.adapters import AdapterOrder
 from firstlight.ir.batch import Batch, EncoderOrder, Samples
 
 
@@ -23,6 +24,9 @@ class Workers(Protocol):
 
     def keep_only(self, sequences: Collection[int]) -> None:
         """Free the caches of all other sequences, after the steps in flight."""
+
+    def load_adapter(self, order: AdapterOrder) -> None:
+        """After the steps in flight. With a depth of 1, there must be none."""
 
     def encode(self, order: EncoderOrder) -> bool:
         """Work on a picture for a while, after the steps in flight. Returns whether it is ready."""

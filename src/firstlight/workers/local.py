@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 
 from firstlight.backends.backend import Capacity, Footprint
+from firstlight.ir.adapters import AdapterOrder
 from firstlight.ir.batch import Batch, EncoderOrder, Samples
 from firstlight.ir.floats import Array
 from firstlight.workers.runners import AnyRunner
@@ -26,6 +27,9 @@ class LocalWorker:
 
     def keep_only(self, sequences: Collection[int]) -> None:
         self.runner.keep_only(sequences)
+
+    def load_adapter(self, order: AdapterOrder) -> None:
+        self.runner.load_adapter(order)
 
     def encode(self, order: EncoderOrder) -> bool:
         return self.runner.encode(order)

@@ -11,6 +11,7 @@ from firstlight.backends.backend import Capacity, Footprint, ProcessGroup, Rende
 from firstlight.backends.cpu.shared_group import SharedGroup, open_memory
 from firstlight.errors import FirstlightError, LinkError, explain_unforeseen
 from firstlight.ir import ops
+from firstlight.ir.adapters import AdapterOrder
 from firstlight.ir.batch import Batch, EncoderOrder, Samples
 from firstlight.ir.values import Value
 from firstlight.models.layers.sharding import Shard
@@ -104,6 +105,9 @@ class Rank:
 
     def keep_only(self, sequences: Collection[int]) -> None:
         self._runner.keep_only(sequences)
+
+    def load_adapter(self, order: AdapterOrder) -> None:
+        self._runner.load_adapter(order)
 
     def encode(self, order: EncoderOrder) -> bool:
         return self._runner.encode(order)

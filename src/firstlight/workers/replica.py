@@ -9,6 +9,7 @@ from typing import Any
 from firstlight.backends.backend import Capacity, Footprint, Target
 from firstlight.errors import EngineError
 from firstlight.hardware.network import LOOPBACK
+from firstlight.ir.adapters import AdapterOrder
 from firstlight.ir.batch import Batch, EncoderOrder, Samples
 from firstlight.models.layers.sharding import Shard
 from firstlight.threads import Lane, on_release
@@ -53,6 +54,9 @@ class Replica:
 
     def keep_only(self, sequences: Collection[int]) -> None:
         self._call("keep_only", dict.fromkeys(self._shards, (sequences,)))
+
+    def load_adapter(self, order: AdapterOrder) -> None:
+        self._results(self._call("load_adapter", dict.fromkeys(self._shards, (order,))))
 
     def encode(self, order: EncoderOrder) -> bool:
         return all(self._results(self._call("encode", dict.fromkeys(self._shards, (order,)))))

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from firstlight.backends.backend import Advance, Capacity, Footprint, ProcessGroup, Target
 from firstlight.fallback.model import FallbackModel
+from firstlight.ir.adapters import AdapterOrder
 from firstlight.ir.batch import Batch, EncoderOrder, Result
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.model import Model, Source
@@ -18,6 +19,8 @@ class AnyRunner(Protocol):
     def step(self, batch: Batch) -> Result: ...
 
     def keep_only(self, sequences: Collection[int]) -> None: ...
+
+    def load_adapter(self, order: AdapterOrder) -> None: ...
 
     def encode(self, order: EncoderOrder) -> bool: ...
 

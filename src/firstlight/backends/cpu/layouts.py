@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from firstlight.config.lora import MAX_RANK
 from firstlight.ir.activations import Activation, Function
+from firstlight.ir.adapters import Adapters
 from firstlight.ir.batch import LOGIT_EDIT, SAMPLE_ROW
 from firstlight.ir.blocks import Number
 from firstlight.ir.ops import KERNEL_OPS, Op
@@ -26,7 +28,7 @@ STRIP, PANEL = 16, 64
 SCREENED_ROWS = 4
 CONSTANTS = {"STRIP": STRIP, "PANEL_STRIPS": PANEL // STRIP, "SCREENED_ROWS": SCREENED_ROWS}
 CONSTANTS |= {"MAX_HEAD_DIM": MAX_HEAD_DIM, "MAX_LATENT_DIM": MAX_LATENT_DIM}
-CONSTANTS |= {"SPLIT_BYTES_PER_THREAD": SPLIT_BYTES_PER_THREAD}
+CONSTANTS |= {"SPLIT_BYTES_PER_THREAD": SPLIT_BYTES_PER_THREAD, "MAX_RANK": MAX_RANK}
 NUMBERS: dict[str, Any] = {"int64_t": ctypes.c_int64, "double": ctypes.c_double, "float": ctypes.c_float}
 NUMBERS |= {"int32_t": ctypes.c_int32, "uint64_t": ctypes.c_uint64}
 
@@ -126,6 +128,28 @@ FlProjections = _declare(
     "const FlProjection*: each ups",
     "int64_t: count",
 )
+FlStretch = _declare(
+    "FlStretch",
+    "Panels of an adapter's second factor, [panels][ranks / 2][64][2], that read the same ranks of a shrunk row.\n"
+    "If the product is gated, odd strips start at another rank.",
+    "const uint8_t*: up",
+    "int64_t: first_panel end_panel ranks first_rank first_odd_rank",
+)
+FlFactors = _declare(
+    "FlFactors",
+    "One adapter's part in one op, or all null. `down` is [strips][inputs / 2][16][2], and each rank has a scale.",
+    "const uint8_t*: down",
+    "const float*: scales",
+    "const FlStretch*: stretches",
+    "int64_t: strips",
+)
+FlAdapters = _declare(
+    "FlAdapters",
+    "`each` is by slot, or null. The rest is zero: a kernel notes there, on its own copy, where it shrinks the rows.",
+    "const FlFactors*: each",
+    "uint8_t*: shrunk",
+    "int64_t: stride",
+)
 FlActivation = _declare("FlActivation", "See ir/activations.py.", "int64_t: function", "float: limit alpha")
 FlCache = _declare(
     "FlCache",
@@ -174,6 +198,7 @@ C_TYPES: dict[Any, str] = {
     Matrix: "FlMatrix",
     Projection: "FlProjection",
     Projections: "FlProjections",
+    Adapters | None: "FlAdapters",
     Activation: "FlActivation",
     KvCache: "FlCache",
     LatentCache: "FlLatents",

@@ -19,7 +19,7 @@ MAX_GROUP = 1024  # a group must fit in one chunk of csrc/ops/float_linear.h
 SHORT_GROUP = 256  # CHUNK of csrc/ops/blocks.h
 
 
-def _places(lengths: list[int], gated: bool) -> tuple[list[Array], int]:
+def output_places(lengths: list[int], gated: bool) -> tuple[list[Array], int]:
     """Each part's outputs in the packed order, and the strips in all. Gate and up take turns, a strip each."""
     if gated:
         outputs = np.arange(lengths[0])
@@ -42,7 +42,7 @@ class Packer:
         """The address of the vectors, laid out like the outputs of their matrices; None without any."""
         if not vectors:
             return None
-        places, strips = _places([vector.length for vector in vectors], gated)
+        places, strips = output_places([vector.length for vector in vectors], gated)
         packed = self._arena.zeros(((strips + 1) * STRIP,), np.float32)  # kernels read whole strips
         for vector, place in zip(vectors, places, strict=True):
             packed[place] = vector.read()
@@ -79,7 +79,7 @@ class Packer:
 
     def _pack(self, parts: tuple[Matrix, ...], gated: bool) -> Any:
         first, library = parts[0], abi.library()
-        places, strips = _places([part.outputs for part in parts], gated)
+        places, strips = output_places([part.outputs for part in parts], gated)
         panels = -(-strips * STRIP // PANEL)
         depth = round_up(first.inputs, BLOCK if first.blocks else GROUP_UNIT)
         group = math.gcd(first.group, MAX_GROUP) if first.group > MAX_GROUP else first.group

@@ -9,6 +9,7 @@ import numpy as np
 
 from firstlight.backends.backend import Advance, Capacity, Gate, ProcessGroup, Target
 from firstlight.backends.cpu import abi, layouts
+from firstlight.backends.cpu.adapters import AdapterTables
 from firstlight.backends.cpu.cache import allocate_caches, allocate_states
 from firstlight.backends.cpu.memory import CACHE_LINE, Arena, SpreadArena, round_up
 from firstlight.backends.cpu.packing import Packer
@@ -18,6 +19,7 @@ from firstlight.hardware.host import allowed_cpus
 from firstlight.hardware.placement import place_threads
 from firstlight.ir import ops
 from firstlight.ir.activations import Activation
+from firstlight.ir.adapters import AdapterOrder, Adapters
 from firstlight.ir.batch import NO_INDICES, Batch, Result, Samples
 from firstlight.ir.floats import BFLOAT16, Array
 from firstlight.ir.ops.sample import report_listed
@@ -57,6 +59,7 @@ class Tape:
         self._weights = SpreadArena(self._placement) if len(self._placement.nodes) > 1 else self._arena
         packer = Packer(self._pool, self._weights, advance, target.int8_inputs)
         self._process_group, self._arguments = process_group, list[ctypes.Structure]()
+        self._adapters = AdapterTables()
         self._parts: list[Any] = []  # runs of native ops, cut wherever Python has to act
         active = [op for op in program.ops if not isinstance(op, ops.Slice)]
         self.native_ops = list(filter(self._is_native, active))
@@ -79,6 +82,9 @@ class Tape:
                 self._library.fl_pool_pin(pool, (ctypes.c_int32 * len(cpus))(*cpus))
             self._own_pool, self._pid = pool, os.getpid()
         return self._own_pool
+
+    def load_adapter(self, order: AdapterOrder) -> None:
+        self._adapters.follow(order)
 
     def set_gate(self, gate: Gate) -> None:
         self._library.fl_pool_gate(self._pool, gate)
@@ -182,6 +188,8 @@ class Tape:
                 return packer.projection(part, kernel_set)
             case Projections():
                 return packer.projections(part, kernel_set)
+            case Adapters():
+                return self._adapters.argument(part)
             case Activation(function, limit, alpha):
                 return layouts.FlActivation(function, limit, alpha)
             case KvCache() | LatentCache():

@@ -5,11 +5,13 @@ from functools import partial
 import torch
 
 from firstlight.backends.backend import Advance, Capacity, Footprint, ProcessGroup, Target
+from firstlight.backends.torch.adapters import DeviceFactors, adapted_embed, adapted_linear
 from firstlight.backends.torch.graphs import Graphs
 from firstlight.backends.torch.runtime import Eager, Launch, Runtime, Step
 from firstlight.hardware import host
+from firstlight.ir.adapters import AdapterOrder, Adapters
 from firstlight.ir.batch import Batch, Result, Samples
-from firstlight.ir.ops import Collective, Inject, Op, Slice
+from firstlight.ir.ops import Collective, Embed, Inject, Linear, Op, Slice
 from firstlight.ir.program import Program
 
 
@@ -26,7 +28,13 @@ def _inject(op: Inject, runtime: Runtime, step: Step) -> None:
         out.add_(runtime.upload(added))
 
 
-def _launch(op: Op, runtime: Runtime, process_group: ProcessGroup | None) -> Launch:
+def _launch(
+    op: Op, runtime: Runtime, process_group: ProcessGroup | None, factors: dict[Adapters, DeviceFactors]
+) -> Launch:
+    if isinstance(op, Linear) and op.adapters:
+        return adapted_linear(op, runtime, factors[op.adapters])
+    if isinstance(op, Embed) and op.adapters:
+        return adapted_embed(op, runtime, factors[op.adapters])
     if isinstance(op, Collective):
         return Eager(partial(_exchange, op, runtime, process_group))
     if isinstance(op, Inject):
@@ -53,7 +61,10 @@ class TorchExecutable:
         self._select_device()
         self._free_at_first = self._free_memory() if target.capability else 0
         self.runtime = Runtime(program, target, kernels, capacity, advance)
-        self._launches = [_launch(op, self.runtime, process_group) for op in program.ops if not isinstance(op, Slice)]
+        self._factors = {room: DeviceFactors(room, self.runtime) for room in program.parts(Adapters)}
+        self._launches = [
+            _launch(op, self.runtime, process_group, self._factors) for op in program.ops if not isinstance(op, Slice)
+        ]
         self._graphs: Graphs | None = None
         self.resize_cache(capacity)
 
@@ -82,6 +93,12 @@ class TorchExecutable:
         torch.cuda.empty_cache()
         self.runtime.allocate_state(capacity)
         self._graphs = Graphs(self.runtime, self._launches, capacity) if capacity.graph_rows else None
+
+    @torch.inference_mode()
+    def load_adapter(self, order: AdapterOrder) -> None:
+        self._select_device()
+        for factors in self._factors.values():
+            factors.follow(order)
 
     def run(self, batch: Batch) -> Result:
         self._select_device()

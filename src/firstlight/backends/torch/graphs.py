@@ -57,7 +57,7 @@ class Graphs:
                 state_slots=padded(batch.state_slots, self._capacity.slots),
                 state_saves=padded(batch.state_saves, NO_SLOT),
             )
-        return Step.of(batch, self._windows, self._copy_into_place)
+        return dataclasses.replace(Step.of(batch, self._windows, self._copy_into_place), is_replayed=True)
 
     def _copy_into_place(self, arrays: list[Array]) -> list[torch.Tensor]:
         short, tables = arrays[: len(self._indices)], arrays[len(self._indices) :]

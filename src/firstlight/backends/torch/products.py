@@ -43,15 +43,12 @@ def silu(runtime: Runtime, sums: Tensor, out: Tensor) -> None:
     out.copy_(gated(Activation(Function.SILU), sums))
 
 
-def linear_from(op: ops.Linear, runtime: Runtime, multiply: Callable[[Tensor, DeviceMatrix], Tensor]) -> Launch:
-    """The op, from a bare product: this adds the bias, the activation and the residual."""
-    (matrix, bias), silu_gate = runtime.projections(op.projection), runtime.kernel(SILU, SILU)
+def finishing(op: ops.Linear, runtime: Runtime) -> Callable[[Tensor, Step], None]:
+    """Writes the op's result from its sums, with the activation or the residual."""
+    silu_gate = runtime.kernel(SILU, SILU)
 
-    def launch(step: Step) -> None:
-        if not step.rows(op.x):
-            return
-        sums, out = multiply(runtime.rows(op.x, step), matrix), runtime.rows(op.out, step)
-        sums = sums if bias is None else sums + bias
+    def finish(sums: Tensor, step: Step) -> None:
+        out = runtime.rows(op.out, step)
         if op.residual:
             torch.add(runtime.rows(op.residual, step), sums, out=out)
         elif not op.projection.gated:
@@ -60,6 +57,18 @@ def linear_from(op: ops.Linear, runtime: Runtime, multiply: Callable[[Tensor, De
             silu_gate(runtime, sums, out)
         else:
             out.copy_(gated(op.activation, sums))
+
+    return finish
+
+
+def linear_from(op: ops.Linear, runtime: Runtime, multiply: Callable[[Tensor, DeviceMatrix], Tensor]) -> Launch:
+    """The op, from a bare product: this adds the bias, the activation and the residual."""
+    (matrix, bias), finish = runtime.projections(op.projection), finishing(op, runtime)
+
+    def launch(step: Step) -> None:
+        if step.rows(op.x):
+            sums = multiply(runtime.rows(op.x, step), matrix)
+            finish(sums if bias is None else sums + bias, step)
 
     return launch
 

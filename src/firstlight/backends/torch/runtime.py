@@ -73,6 +73,7 @@ class Step:
     places: dict[int, Tensor]  # likewise: each token's place in the cache
     samples: Samples | None = None
     shared: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the rest
+    is_replayed: bool = False  # a graph may repeat its launches on other batches of this size
 
     def rows(self, value: Value) -> int:
         return len(self.selected if value.selected else self.tokens)
@@ -106,7 +107,8 @@ class Runtime:
         self.states: dict[RecurrentState, Tensor] = {}
         self.kept: dict[Any, Any] = {}  # what a kernel's layers share for good
         self.noted: list[Any] = []  # the Triton launches on the meta device
-        self._kernels, self._advance = kernels, advance
+        self._kernels, self._advance, self._capacity = kernels, advance, capacity
+        self._lent: dict[tuple[int, bool], Value] = {}
         self._matrices: dict[tuple[tuple[Matrix, ...], Pack | None], DeviceMatrix] = {}
         places = plan_buffers(program)
         buffers = {
@@ -140,6 +142,14 @@ class Runtime:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def borrowed(self, width: int, selected: bool) -> Value:
+        """A float32 value that the program lacks, for use within one op."""
+        if (width, selected) not in self._lent:
+            self._lent[width, selected] = value = Value(width, selected=selected)
+            rows = self._capacity.selected if selected else self._capacity.tokens
+            self._values[value] = self.empty((rows, width), torch.float32)
+        return self._lent[width, selected]
 
     def rows(self, value: Value, step: Step) -> Tensor:
         """Contiguous, unless the value is a slice of another."""

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.random import Generator
 
 from firstlight.ir.activations import IDENTITY, Activation
+from firstlight.ir.adapters import Adapters, random_adapters, random_slots
+from firstlight.ir.batch import Batch
 from firstlight.ir.blocks import MXFP4, Grid, Number, Scheme, nvfp4
 from firstlight.ir.evaluation import Evaluation
 from firstlight.ir.examples import random_matrix, random_vector
@@ -51,8 +53,8 @@ def staging_bytes(matrix: Matrix) -> int:
     return 0 if matrix.encoding is Encoding.FP8 else -(-matrix.inputs // 256) * (512 + 384)
 
 
-def project(x: Array, projection: Projection, activation: Activation) -> Array:
-    sums = np.concatenate([x @ matrix.dequantize().T for matrix in projection.matrices], axis=1)
+def project(x: Array, projection: Projection, activation: Activation, added: Array | float = 0) -> Array:
+    sums = np.concatenate([x @ matrix.dequantize().T for matrix in projection.matrices], axis=1) + added
     if projection.biases:
         sums += np.concatenate([bias.read() for bias in projection.biases])
     return activation.gate(*np.split(sums, 2, axis=1)) if projection.gated else activation(sums)
@@ -67,7 +69,7 @@ class Linear(Op):
     """activation(x * weights + bias) + residual, where x is in the compute type.
 
     Models emit it bare, and fusion adds the rest. After an activation, `out` is in the compute type and there is no
-    residual; otherwise it is float32.
+    residual; otherwise it is float32. With `adapters`, a row's weights include those of the adapter in its slot.
     """
 
     name = "linear"
@@ -81,12 +83,15 @@ class Linear(Op):
             for name in ("gelu_tanh", "clamped_silu")
         ),
         {"inputs": 72, "screened": True},
+        *(ending | {"adapted": True} for ending in ENDINGS),
     )
     x: Value
     projection: Projection
     out: Value
     activation: Activation = IDENTITY
     residual: Value | None = None
+    adapters: Adapters | None = None
+    slots: Value | None = None
 
     @property
     def slot(self) -> str:
@@ -94,17 +99,19 @@ class Linear(Op):
 
     def reference(self, run: Evaluation) -> Array:
         x, first = run[self.x], self.projection.matrices[0]
+        added = self.adapters.reference(x, run[self.slots]) if self.adapters and self.slots else 0
         if 0 < run.fp8_inputs <= len(x) and first.encoding is Encoding.FP8:
             codes = Codes(*quantize_float8(x, first.inputs))
             x = dataclasses.replace(first, read=lambda: codes, group=first.inputs).dequantize()
-        out = project(x, self.projection, self.activation)
+        out = project(x, self.projection, self.activation, added)
         return run[self.residual] + out if self.residual else out
 
     def scratch(self, rows: int) -> Scratch:
         bounds = self.out.width + 8 * self.x.width + 4096 if self.projection.screened else 0
-        return Scratch(
-            bounds + (rows + STAGING_SPARE) * staging_bytes(self.projection.matrices[0]), product_scratch(self.x.width)
-        )
+        row_bytes = staging_bytes(self.projection.matrices[0])
+        if room := self.adapters:  # the ranks and their list, or on PyTorch the sums that an activation waits for
+            row_bytes += 6 * len(room.parts) * (room.rank + 16) + 4 * room.outputs * bool(self.activation)
+        return Scratch(bounds + (rows + STAGING_SPARE) * row_bytes, product_scratch(self.x.width))
 
     @property
     def shape(self) -> Shape:
@@ -117,6 +124,7 @@ class Linear(Op):
             "screened": projection.screened,
             "activation": self.activation.name,
             "residual": bool(self.residual),
+            "adapted": bool(self.adapters),
         }
 
     @classmethod
@@ -134,6 +142,7 @@ class Linear(Op):
         screened: bool = False,
         activation: str = "identity",
         residual: bool = False,
+        adapted: bool = False,
     ) -> list[Op]:
         if screened:  # with enough panels that most can be ruled out
             head = Projection((random_matrix(random, 300, inputs),), screened=True)
@@ -142,4 +151,11 @@ class Linear(Op):
         matrices = [random_matrix(random, count, inputs, encoding, group, zeros) for count in outputs]
         projection, function = random_projection(random, matrices, bias, gated), Activation.named(activation)
         out = Value(projection.outputs, float32=not function)
-        return [cls(Value(inputs, False), projection, out, function, Value(out.width) if residual else None)]
+        op = cls(Value(inputs, False), projection, out, function, Value(out.width) if residual else None)
+        if adapted:
+            op = dataclasses.replace(op, adapters=random_adapters(random, inputs, outputs, gated), slots=Value(1))
+        return [op]
+
+    def adapt(self, batch: Batch, random: Generator) -> None:
+        if self.adapters:
+            batch.inputs["slots"] = random_slots(random, self.adapters, len(batch.tokens))

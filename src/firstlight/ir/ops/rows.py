@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
+from firstlight.ir.adapters import Adapters, random_adapters, random_slots
 from firstlight.ir.batch import Batch
 from firstlight.ir.evaluation import Evaluation
 from firstlight.ir.examples import random_matrix
@@ -17,30 +18,41 @@ from firstlight.ir.weights import Matrix, Vector
 
 @dataclass(frozen=True, eq=False)
 class Embed(Op):
-    """The table's `tokens` rows start at `first_token`. Any other token gives zeros."""
+    """The table's `tokens` rows start at `first_token`. Any other token gives zeros. Adapters are as in Linear."""
 
     name = "embed"
-    shapes = ({}, LAYOUTS[-1])
+    shapes = ({}, LAYOUTS[-1], {"adapted": True})
     table: Matrix
     first_token: int
     tokens: int
     out: Value
+    adapters: Adapters | None = None
+    slots: Value | None = None
 
     def reference(self, run: Evaluation) -> Array:
         rows = run.batch.tokens - self.first_token
         inside = (rows >= 0) & (rows < self.tokens)
-        return np.where(inside[:, None], self.table.dequantize()[rows * inside], 0)
+        found = np.where(inside[:, None], self.table.dequantize()[rows * inside], 0)
+        if self.adapters and self.slots:
+            found += self.adapters.reference(np.float32(rows[:, None] == np.arange(self.tokens)), run[self.slots])
+        return found
 
     @property
     def shape(self) -> Shape:
-        return {"width": self.out.width, "encoding": layout_of(self.table)["encoding"]}
+        return {"width": self.out.width, "encoding": layout_of(self.table)["encoding"], "adapted": bool(self.adapters)}
 
     @classmethod
-    def example(cls, random: Generator, width: int = 72, encoding: str | Shape = "float") -> list[Op]:
-        return [cls(random_matrix(random, 77, width, encoding), 5, 77, Value(width))]
+    def example(
+        cls, random: Generator, width: int = 72, encoding: str | Shape = "float", adapted: bool = False
+    ) -> list[Op]:
+        table = random_matrix(random, 77, width, encoding)
+        adapters, slots = (random_adapters(random, 77, [width]), Value(1)) if adapted else (None, None)
+        return [cls(table, 5, 77, Value(width), adapters, slots)]
 
     def adapt(self, batch: Batch, random: Generator) -> None:
         batch.tokens[:] = random.integers(0, self.tokens + 2 * self.first_token, len(batch.tokens))
+        if self.adapters:
+            batch.inputs["slots"] = random_slots(random, self.adapters, len(batch.tokens))
 
 
 @dataclass(frozen=True, eq=False)

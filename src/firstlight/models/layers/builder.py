@@ -1,16 +1,17 @@
 """Collects the ops of one forward pass, for one rank of a tensor-parallel group."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
+from firstlight.checkpoint.adapters import usual_name
 from firstlight.checkpoint.weights import Weights
 from firstlight.ir import ops
 from firstlight.ir.program import Program
 from firstlight.ir.values import Value
-from firstlight.ir.weights import Matrix, Vector
+from firstlight.ir.weights import Matrix, Origin, Vector
 from firstlight.models.layers.positions import LearnedPositions
 from firstlight.models.layers.rotary import QueryScale, Rotary
 from firstlight.models.layers.sharding import Split
@@ -26,6 +27,7 @@ class Builder:
         self.shows_hidden = False  # the final hidden states are an output, for an MTP layer
         self.pooled_rows: Literal["selected", "all"] | None = None  # of hidden states, which take the logits' place
         self.causal = True
+        self.takes_adapters = False
         self.learned_positions: LearnedPositions | None = None
         self.picture_levels = 0  # how many sets of features a picture brings
         self.layer_starts: list[int] = []  # the index of each layer's first op
@@ -36,6 +38,12 @@ class Builder:
 
     def emit(self, op: ops.Op) -> None:
         self.program.ops.append(op)
+
+    def adaptable(self, matrix: Matrix, module: str, is_embedding: bool = False) -> Matrix:
+        """A module's whole weights, marked so that every part of them finds its share of an adapter."""
+        if not self.takes_adapters:
+            return matrix
+        return replace(matrix, origin=Origin.whole(usual_name(module), matrix.outputs, matrix.inputs, is_embedding))
 
     def input(self, name: str, width: int, float32: bool = True) -> Value:
         return self.program.inputs.setdefault(name, Value(width, float32))
@@ -70,6 +78,11 @@ class Module:
 
     def __getattr__(self, name: str) -> "Module":
         return self[name]
+
+    @property
+    def torch_path(self) -> str:
+        """In transformers, and so in an adapter."""
+        return self.path
 
     def vector(self, *shape: int) -> Vector:
         return self.builder.weights.vector(self.path, *shape)

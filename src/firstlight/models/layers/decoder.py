@@ -7,6 +7,7 @@ from typing import Any
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.pooler import LAST
 from firstlight.ir import ops
+from firstlight.ir.passes.adapting import HEAD
 from firstlight.ir.state import FULL
 from firstlight.ir.values import Value
 from firstlight.ir.weights import Encoding, Matrix, Projection
@@ -93,7 +94,8 @@ class Decoder(ABC):
             head.skip()
             matrix = builder.tables[table.path]
         else:
-            matrix = builder.weights.linear(head.path, self.vocabulary, self.hidden).rows(builder.own(tokens))
+            whole = builder.adaptable(builder.weights.linear(head.path, self.vocabulary, self.hidden), HEAD)
+            matrix = whole.rows(builder.own(tokens))
         return matrix.as_fp8() if builder.rounds_head and matrix.encoding is Encoding.FLOAT else matrix
 
     def logits(self, model: Module, x: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ def grouped_linear(first: Module, second: Module, x: Tensor, groups: int, rank: 
     """A rank may hold several groups or part of one: both factors are linear, so the ranks' terms just add up."""
     weights, width, own = x.builder.weights, x.width // groups, x.own or range(x.width)
     down, up = weights.linear(first.path, groups * rank, width), weights.linear(second.path, outputs, groups * rank)
+    up = x.builder.adaptable(up, second.torch_path)
 
     def term(group: int) -> Tensor:
         start, stop = max(own.start, group * width), min(own.stop, (group + 1) * width)

@@ -17,7 +17,8 @@ from firstlight.models.layers.tensor import Tensor
 
 
 def _stored(module: Module, outputs: int, inputs: int, transposed: bool) -> Matrix:
-    return module.builder.weights.linear(module.path, outputs, inputs, transposed)
+    builder = module.builder
+    return builder.adaptable(builder.weights.linear(module.path, outputs, inputs, transposed), module.torch_path)
 
 
 def is_stored(module: Module) -> bool:
@@ -114,6 +115,7 @@ def linears(
 def embedding(module: Module, vocabulary: int, width: int) -> Tensor:
     builder = module.builder
     tokens, out = builder.own(Features(vocabulary)), Value(width)
-    table = builder.tables[module.path] = builder.weights.embedding(module.path, vocabulary, width).rows(tokens)
+    whole = builder.adaptable(builder.weights.embedding(module.path, vocabulary, width), module.torch_path, True)
+    table = builder.tables[module.path] = whole.rows(tokens)
     builder.emit(ops.Embed(table, tokens.start, len(tokens), out))
     return Tensor(builder, out).summed()

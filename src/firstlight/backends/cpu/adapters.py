@@ -1,0 +1,101 @@
+"""Copies LoRA adapters into the layout that csrc/ops/adapters.h reads."""
+
+import ctypes
+import itertools
+from typing import Any
+
+import numpy as np
+
+from firstlight.backends.cpu import layouts
+from firstlight.backends.cpu.layouts import PANEL, STRIP
+from firstlight.backends.cpu.memory import Arena, round_up
+from firstlight.backends.cpu.packing import output_places
+from firstlight.ir.adapters import AdapterOrder, Adapters, Factors
+from firstlight.ir.floats import BFLOAT16, Array
+from firstlight.ir.weights import GROUP_UNIT
+
+
+def _pack(weights: Array, width: int, arena: Arena) -> int:
+    """From [outputs][depth] to [outputs / width][depth / 2][width][2]."""
+    pairs = np.ascontiguousarray(weights).view(np.uint32).reshape(len(weights) // width, width, -1).swapaxes(1, 2)
+    packed = arena.zeros(pairs.shape, np.uint32)
+    packed[:] = pairs
+    return int(packed.ctypes.data)
+
+
+def _rank_ranges(room: Adapters, each: list[Factors | None]) -> list[range]:
+    """Where each part's ranks lie in a shrunk row. Parts of one module share them, and gate and up get as many."""
+    least = max(own.rank for own in each if own) * room.gated
+    by_module: dict[str, range] = {}
+    end = 0
+    for part, own in zip(room.parts, each, strict=True):
+        if own and part.module not in by_module:
+            by_module[part.module] = range(end, end := end + round_up(max(own.rank, least), 2))
+    return [by_module.get(part.module, range(0)) for part in room.parts]
+
+
+def _stretches(room: Adapters, ranges: list[range], places: list[Array], panels: int) -> list[tuple[int, int, range]]:
+    """Runs of panels that read the same ranks: those of every part that has outputs there."""
+    if room.gated:
+        return [(0, panels, range(max(map(len, ranges))))]
+    spans = [(own[0] // PANEL, own[-1] // PANEL + 1, ranks) for own, ranks in zip(places, ranges, strict=True) if ranks]
+    stretches = []
+    for first, end in itertools.pairwise(sorted({0, panels, *(edge for span in spans for edge in span[:2])})):
+        read = [ranks for start, stop, ranks in spans if start <= first < stop] or [range(0)]
+        stretches.append((first, end, range(min(own.start for own in read), max(own.stop for own in read))))
+    return stretches
+
+
+def _factors(room: Adapters, each: list[Factors | None], arena: Arena) -> Any:
+    """It all lies in the order in which it is read, so that prefetching runs on from one piece into the next."""
+    ranges = _rank_ranges(room, each)
+    places, strips = output_places([len(part.rows) for part in room.parts], room.gated)
+    panels, width = -(-strips * STRIP // PANEL), round_up(max(own.stop for own in ranges), STRIP)
+    stretches = _stretches(room, ranges, places, panels)
+    described = arena.zeros((len(stretches) * ctypes.sizeof(layouts.FlStretch),), np.uint8).ctypes.data
+    scales = arena.zeros((width,), np.float32)
+    down = np.zeros((width, round_up(room.inputs, GROUP_UNIT)), BFLOAT16)
+    up = np.zeros((panels * PANEL, width), BFLOAT16)
+    for own, ranks, rows in zip(each, ranges, places, strict=True):
+        if own:
+            down[ranks.start :][: own.rank, : room.inputs], scales[ranks.start : ranks.stop] = own.down, own.scale
+            first = 0 if room.gated else ranks.start
+            up[rows, first : first + own.rank] = own.up
+    packed = layouts.FlFactors(_pack(down, STRIP, arena), scales.ctypes.data, described, width // STRIP)
+    for number, (first, end, ranks) in enumerate(stretches):
+        weights = _pack(up[first * PANEL : end * PANEL, ranks.start : ranks.stop], PANEL, arena) if ranks else None
+        starts = [own.start for own in ranges] if room.gated else [ranks.start] * 2
+        (layouts.FlStretch * len(stretches)).from_address(described)[number] = (
+            weights,
+            first,
+            end,
+            len(ranks),
+            *starts,
+        )
+    return packed
+
+
+class AdapterTables:
+    """Each op's factors, by slot. An adapter takes only the memory that its own ranks and modules need."""
+
+    def __init__(self) -> None:
+        self._tables: dict[Adapters, Any] = {}
+        self._arenas: dict[int, Arena] = {}
+
+    def argument(self, room: Adapters) -> Any:
+        self._tables[room] = table = (layouts.FlFactors * (room.count + 1))()
+        for order in room.preloaded:
+            self._fill(room, order)
+        return layouts.FlAdapters(ctypes.addressof(table))
+
+    def follow(self, order: AdapterOrder) -> None:
+        if order.is_first:
+            for table in self._tables.values():
+                table[order.slot] = layouts.FlFactors()
+            self._arenas.pop(order.slot, None)
+        for room in self._tables:
+            self._fill(room, order)
+
+    def _fill(self, room: Adapters, order: AdapterOrder) -> None:
+        if any(each := room.own(order.factors)):
+            self._tables[room][order.slot] = _factors(room, each, self._arenas.setdefault(order.slot, Arena()))

@@ -1,0 +1,190 @@
+"""A LoRA adapter as PEFT saves it, checked from its config and its header.
+
+The tensors say which modules it has, so `target_modules` and `layers_to_transform` need no matching here.
+"""
+
+import os
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from firstlight.checkpoint.config import Config
+from firstlight.checkpoint.files import corrupt, read_json
+from firstlight.checkpoint.locate import check_holds, local_path
+from firstlight.checkpoint.places import Folder, Place
+from firstlight.checkpoint.store import FLOATS
+from firstlight.checkpoint.tensors import Tensor, read_header
+from firstlight.errors import Cause, StartError
+
+CONFIG, WEIGHTS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+MERGE = "merge it into its base model with PEFT's merge_and_unload(), save that, and serve it as the model"
+# Settings with which an adapter is more than two factors for each module.
+VARIANTS = {
+    "use_dora": "DoRA",
+    "alora_invocation_tokens": "activated LoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "arrow_config": "Arrow",
+    "kasa_config": "KaSA",
+    "layer_replication": "a model with repeated layers",
+    "trainable_token_indices": "one with trained tokens",
+    "lora_bias": "one with biases",
+}
+PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "nora", "mica")  # these leave the base alone
+_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.(?!weight$|bias$)[^.]+)?(?:\.weight)?")
+_WRAPPERS = re.compile(r"((base_model|model|language_model|backbone|bert|roberta|_orig_mod|module)\.)*")
+_TABLE = re.compile(r"(.*\b(?:embed_tokens|embeddings|lm_head))(?:\.base_layer)?\.weight")
+
+
+def usual_name(module: str) -> str:
+    """Without what differs between the classes that wrap one network, such as `layers.0.self_attn.q_proj`."""
+    return _WRAPPERS.sub("", module, count=1).replace(".block_sparse_moe.", ".mlp.")
+
+
+def unsupported(what: str, *fixes: str) -> StartError:
+    return StartError(Cause.ARCHITECTURE_UNSUPPORTED, what, *fixes, f"{'or ' * bool(fixes)}{MERGE}")
+
+
+class _Config(Config):
+    def invalid(self, key: str, problem: str) -> StartError:
+        error = super().invalid(key, problem)
+        return StartError(error.cause, error.message, f"restore the {CONFIG} that PEFT saved")
+
+
+@dataclass(frozen=True)
+class SavedModule:
+    down: Tensor
+    up: Tensor
+    scale: float
+    is_embedding: bool
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0]
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    base: str | None  # the model that it was trained on, if it says
+    modules: dict[str, SavedModule]  # by their usual names
+    tables: dict[str, Tensor]  # the base model's embeddings and output layer, which PEFT saves when they are targets
+    is_in_every_layer: bool  # by its config
+
+
+def local_folder(name: str) -> Path | None:
+    """None for a hub id."""
+    try:
+        return local_path(name)
+    except StartError as error:
+        close = [fix for fix in error.fixes if fix.endswith("?")]
+        fix = "name the adapter's folder, which this user must be able to read, or its hub id"
+        raise StartError(error.cause, error.message, *close, fix) from None
+
+
+def fetch_adapter(name: str, place: Place) -> Path:
+    names = place.names()
+    if CONFIG not in names:
+        if any(own.lower().endswith(".gguf") for own in names) or name.lower().endswith(".gguf"):
+            message = f"{name} is in GGUF form, and adapters are read as PEFT saves them."
+            raise StartError(Cause.MODEL_NOT_FOUND, message, f"use the folder with its {CONFIG}, also on a GGUF model")
+        if isinstance(place, Folder):
+            check_holds(place.path, CONFIG)
+        raise StartError(Cause.MODEL_NOT_FOUND, f"{name} has no {CONFIG}.", "name a repository that PEFT saved")
+    if "new_embeddings.safetensors" in names:
+        raise unsupported("It adds tokens to the vocabulary, in new_embeddings.safetensors.")
+    if WEIGHTS not in names and PICKLE in names:
+        message = f"{name} has only {PICKLE}, a pickle that could run code, and firstlight reads only safetensors."
+        raise StartError(Cause.MODEL_NOT_FOUND, message, "load it with PEFT, and save it again with save_pretrained()")
+    return place.fetch([CONFIG, WEIGHTS])
+
+
+def _check_plain(config: Config) -> None:
+    if (kind := config.get("peft_type", "LORA").upper()) != "LORA":
+        raise unsupported(f"Its peft_type is {kind:.60}, and firstlight runs only LORA.")
+    for key, title in VARIANTS.items():
+        if config.values.get(key):
+            raise unsupported(f"It is {title} ({key}), and firstlight runs only plain LoRA.")
+    if (start := str(config.values.get("init_lora_weights")).lower()) not in PLAIN_STARTS:
+        message = f"It has init_lora_weights = {start!r:.60}, so it fits only base weights that its training changed."
+        raise unsupported(message, "save it with path_initial_model_for_weight_conversion, which gives plain LoRA")
+
+
+def _for_module(config: Config, key: str, default: float, module: str) -> float:
+    """As in PEFT, the first pattern that matches the end of the name decides."""
+    patterns = _Config(config.section(key).values, CONFIG)
+    try:
+        matching = next((own for own in patterns.values if re.match(rf"(.*\.)?({own})$", module)), module)
+    except re.error as error:
+        raise config.invalid(key, f"its keys must be regular expressions ({error})") from error
+    return patterns.get(matching, float(default))
+
+
+def _module(config: Config, name: str, pair: dict[str, Tensor], is_embedding: bool) -> SavedModule:
+    path = next(iter(pair.values())).path
+    if len(pair) < 2:
+        raise corrupt(path, f"has only one of the two factors of {name}")
+    if re.search(r"\.experts(\.|$)", name):  # stacked, so that their ranks are not the config's
+        return SavedModule(pair["A"], pair["B"], 1, is_embedding)
+    down, up, rank = pair["A"], pair["B"], _for_module(config, "rank_pattern", config.count("r", 8), name)
+    if not rank or down.shape[:1] != (rank,) or up.shape[1:2] != (rank,):
+        shapes = f"the factors of {name} have the shapes {list(down.shape)} and {list(up.shape)}"
+        message = f"{CONFIG} gives the rank {rank:g}, but {shapes}."
+        raise StartError(Cause.CHECKPOINT_CORRUPT, message, f"check that {CONFIG} and {WEIGHTS} were saved together")
+    alpha = _for_module(config, "alpha_pattern", config.get("lora_alpha", 8.0), name)
+    if not abs(alpha) < 1e30:
+        raise config.invalid("lora_alpha", "every alpha must be a finite number")
+    return SavedModule(down, up, alpha / (rank**0.5 if config.get("use_rslora", False) else rank), is_embedding)
+
+
+def _not_a_factor(config: Config, name: str) -> StartError:
+    if whole := config.values.get("modules_to_save"):
+        message = f"It replaces whole modules (modules_to_save = {whole!r:.120}), as with the tensor {name}."
+        return unsupported(f"{message} firstlight runs only LoRA's factors.")
+    if name.endswith(".bias"):
+        return unsupported(f"It has trained biases, such as {name}, and firstlight runs only LoRA's factors.")
+    return unsupported(f"It has the tensor {name}, which is none of LoRA's factors.")
+
+
+def _is_in_every_layer(config: Config) -> bool:
+    targets = config.values.get("target_modules")
+    is_narrowed = config.values.get("layers_to_transform") is not None or config.values.get("exclude_modules")
+    return isinstance(targets, list) and not is_narrowed and not re.search(r"\b\d+\b", str(targets))
+
+
+def read_adapter(folder: Path) -> SavedAdapter:
+    config = _Config(read_json(folder / CONFIG), CONFIG)
+    _check_plain(config)
+    pairs: dict[tuple[str, bool], dict[str, Tensor]] = {}
+    tables = {}
+    for saved_name, tensor in read_header(folder / WEIGHTS).items():
+        name = saved_name.removeprefix("base_model.model.")
+        if tensor.dtype not in (*FLOATS, "F64"):
+            raise unsupported(f"Its tensor {name} is {tensor.dtype}, where floats are expected.")
+        if factor := _FACTOR.fullmatch(name):
+            if pairs.setdefault((factor[1], bool(factor[2])), {}).setdefault(factor[3], tensor) is not tensor:
+                raise corrupt(tensor.path, f"holds several adapters for {factor[1]}")
+        elif (table := _TABLE.fullmatch(name)) and not config.values.get("modules_to_save"):
+            tables[usual_name(table[1])] = tensor
+        else:
+            raise _not_a_factor(config, name)
+    if not pairs:
+        message = f"{folder / WEIGHTS} holds no factors."
+        raise StartError(Cause.CHECKPOINT_CORRUPT, message, "save it again; under DeepSpeed or FSDP, gather it first")
+    modules = {usual_name(name): _module(config, name, pair, kind) for (name, kind), pair in pairs.items()}
+    if len(modules) < len(pairs):
+        raise corrupt(folder / WEIGHTS, "has factors for one module under two names")
+    return SavedAdapter(config.optional("base_model_name_or_path", str), modules, tables, _is_in_every_layer(config))
+
+
+def given_as_model(name: str, folder: Path) -> StartError:
+    base = read_json(folder / CONFIG).get("base_model_name_or_path")
+    base = base if isinstance(base, str) and base.isprintable() and base else "BASE_MODEL"
+    title = re.sub(r"[^\w.-]", "-", os.path.basename(os.path.abspath(name)))
+    command = shlex.join(["firstlight", "serve", base, "--enable-lora", "--lora-modules", f"{title}={name}"])
+    return StartError(
+        Cause.MODEL_NOT_FOUND,
+        f"{name} is a LoRA adapter, which runs on top of its base model.",
+        f'run `{command}`, and ask for the model "{title}"',
+        f"or give LLM({base!r}, enable_lora=True) the lora_request LoRARequest({title!r}, 1, {name!r})",
+    )
