@@ -47,6 +47,26 @@ def test_a_conversation_carries_its_history_and_shows_its_speed(visit, actor):
         expect(absent).to_be_hidden()
 
 
+def test_the_speed_leaves_out_the_wait_for_the_first_token(visit, actor):
+    chat = visit(actor.url)
+    expect(chat.box).to_be_visible()
+    timing = """async (arrivals) => {
+        const {Turn} = await import("./page/turn.js");
+        performance.now = () => 0;
+        const turn = new Turn({text: "", pictures: []});
+        for (const [time, tokens] of arrivals) {
+            performance.now = () => time;
+            turn.receive({choices: [], usage: {completion_tokens: tokens}});
+        }
+        turn.show(false);
+        delete performance.now;
+        return turn.element.querySelector(".speed").textContent;
+    }"""
+    steady, at_once = [[3000, 1], [4000, 21], [5000, 51], [9000, 51]], [[499, 1], [500, 10]]
+    assert chat.page.evaluate(timing, steady) == "25.0 tokens/s · 51 tokens · first after 3.00 s"
+    assert chat.page.evaluate(timing, at_once) == "20.0 tokens/s · 10 tokens · first after 0.50 s"
+
+
 def test_html_from_the_model_or_the_user_stays_text(visit, actor):
     text = "\n\n".join(HTML)
     actor.say(f"<think>\n{text}\n</think>\n\n{text}\n\n```<b onclick=x>\n{HTML[0]}\n```")

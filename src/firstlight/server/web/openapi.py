@@ -19,7 +19,12 @@ KEYS = {
 STREAM = {"type": "string", "description": "Server-sent events, if `stream` is true. A later error is one of them."}
 OBJECT = {"application/json": {"schema": {"type": "object"}}}
 # The routes whose reply is not JSON.
-CONTENT: dict[str, Json] = {"/": {"text/html": {}}, "/metrics": {"text/plain": {}}, "/health": {}, "/ping": {}}
+CONTENT: dict[str, Json] = {
+    "/": {"text/html": {}},
+    "/health": {},
+    "/ping": {},
+    **{path: {"text/plain": {}} for path in ("/metrics", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")},
+}
 
 
 class ErrorDetails(msgspec.Struct):
