@@ -117,7 +117,10 @@ HONOURED = {
     "response_format": ({"type": "json_object"}, {}),
     "structured_outputs": ({"choice": ["yes"]}, {}),
     "guided_choice": (["yes"], {}),
-    "guided_whitespace_pattern": ("\t", {"guided_json": ARRAY | {"minItems": 2}, "logit_bias": {SPACE: 100}}),
+    "guided_whitespace_pattern": (
+        "\t",
+        {"guided_json": ARRAY | {"items": {"type": "integer"}}, "logit_bias": {SPACE: 100}, "think": False},
+    ),
     "tools": ([WEATHER], {}),
     "tool_choice": ("required", CALLS),
     "parallel_tool_calls": (False, CALLS_ON),

@@ -36,7 +36,7 @@ class BeamRequest(Request):
     def of(cls, request: Request, intake: Intake, length_penalty: float) -> "BeamRequest":
         width, allowed, grammars = request.params.n, request.params.allowed_token_ids or (), request.grammars
         limits.check_limit(len(allowed), limits.LISTED_TOKENS, "allowed_token_ids for beams", "allowed_token_ids")
-        if grammars and (grammars.calls or grammars.reasoning is Reasoning.OPEN):
+        if grammars and (grammars.calls or grammars.instead or grammars.reasoning is Reasoning.OPEN):
             raise RequestError(
                 "Beam search cannot constrain tool calls, or an answer after reasoning.", "use_beam_search"
             )

@@ -71,7 +71,9 @@ class Generation:
         self.finish_reason: str | None = None
         self.timeline = Timeline(request.arrived)
         self._lookup = PromptLookup(speculation) if speculation and speculation.method == NGRAM else None
-        self._constraint = Constraint(request.grammars, text.tokenizer, text.vocabulary) if request.grammars else None
+        self._constraint = request.grammars and Constraint(
+            request.grammars, text.tokenizer, text.vocabulary, request.begun
+        )
         self._error: Exception | None = None
         self._params, self._tokenizer, self._vocabulary = params, text.tokenizer, text.vocabulary
         self._seed = int.from_bytes(hashlib.sha256(str(request.seed + index).encode()).digest()[:8], "little")

@@ -34,8 +34,12 @@ def counters(engine: Engine) -> dict[str, float]:
 
 def split_gauges(engine: Engine) -> dict[tuple[str, str], Mapping[str, float]]:
     """By name and label: the value for each of the label's values."""
+    deferred = engine.adapters.waiting
     return {
-        ("num_requests_waiting_by_reason", "reason"): {"capacity": engine.waiting, "deferred": 0},
+        ("num_requests_waiting_by_reason", "reason"): {
+            "capacity": max(0, engine.waiting - deferred),
+            "deferred": deferred,
+        },
         ("engine_sleep_state", "sleep_state"): {"awake": 1, "weights_offloaded": 0, "discard_all": 0},
     }
 
