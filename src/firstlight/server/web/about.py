@@ -26,6 +26,7 @@ def _pooling(pooling: Pooling) -> Json:
 
 def route(service: Service, plan: StartPlan) -> Route:
     intake, settings = service.intake, service.settings
+    notices = [*plan.notices, *intake.template.notices, *intake.reply_format.notices]
 
     async def about(_: Request) -> Response:
         """Give the start plan, what the model takes, and the sampling defaults of a chat."""
@@ -34,7 +35,7 @@ def route(service: Service, plan: StartPlan) -> Route:
                 "model": service.model_name,
                 "version": __version__,
                 "plan": [(name, _valid(value)) for name, value in plan_rows(plan)],
-                "notices": [_valid(notice) for notice in plan.notices],
+                "notices": [_valid(notice) for notice in notices],
                 "context": intake.context,
                 "max_pictures": settings.most_pictures if plan.model.tower else 0,
                 "max_request_bytes": limits.BODY_BYTES,
