@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from firstlight.errors import RequestError
 
-EMPTY = (0, "", [], {})  # false equals 0
+EMPTY: tuple[object, ...] = (0, "", [], {})  # false equals 0
 
 
 class Verdict(NamedTuple):

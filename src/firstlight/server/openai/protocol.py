@@ -13,7 +13,7 @@ from firstlight.server.verdicts import Verdict
 
 MAX_TEMPERATURE = 2
 # Beams are ranked by the model's own logprobs, which none of these would reach. By field, its neutral value.
-NOT_FOR_BEAMS = {
+NOT_FOR_BEAMS: dict[str, object] = {
     "repetition_penalty": 1,
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_tokens"), 0),
     "logit_bias": {},
