@@ -140,6 +140,9 @@ def _other_keys(context: Context, case: Case) -> Schema:
             context.document.step()
             value = context.lower(_value_under(case, inside))
             keys = terms.all_of(*inside, *filter(None, [names]), *map(terms.complement, outside))
+            # llguidance would apply the pattern's schema to a listed key as well.
+            listed = [terms.word(key) for key in case.keys if automata.matches(keys, key)]
+            keys = terms.all_of(keys, terms.complement(terms.either(*listed))) if listed else keys
             if (keys := automata.plain(keys)) is not terms.NOTHING:
                 found[scalars.anchored(keys)] = False if value is None else value
     except UnsupportedError as error:
