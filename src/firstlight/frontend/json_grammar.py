@@ -68,6 +68,8 @@ def json_rule(schema: dict[str, Any], spacing: dict[str, Any]) -> str:
 
 
 def spacing_of(structure: StructuredOutputsParams) -> dict[str, Any]:
+    if structure.whitespace_pattern == "":
+        return {"whitespace_flexible": False}
     if structure.whitespace_pattern:
         return {"whitespace_pattern": structure.whitespace_pattern}
     return NO_WHITESPACE if structure.disable_any_whitespace else SOME_WHITESPACE

@@ -7,7 +7,8 @@ from firstlight.frontend.messages import Message
 from firstlight.frontend.parsers.formats import PROMPTED
 from firstlight.frontend.parsers.tool_format import ToolFormat
 
-# A model that was never trained to call tools follows examples, where it ignores instructions.
+# A model that was never trained to call tools follows examples, where it ignores instructions. Without the
+# last one, SmolLM2-135M answers each result with the same call again.
 EXAMPLES = """When a function can answer the user, reply with only its call. Otherwise answer in plain text.
 
 Examples:
@@ -26,7 +27,12 @@ You are welcome.
 user
 How much is a share of Acme?
 assistant
-{}"""
+{}
+user
+Result of get_stock_price:
+{{"dollars": 12}}
+assistant
+A share of Acme costs 12 dollars."""
 
 
 def _instructions(definitions: list[Any], form: ToolFormat) -> str:

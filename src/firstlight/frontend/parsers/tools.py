@@ -93,10 +93,12 @@ def _input_pattern(syntax: str, definition: str, subject: str) -> dict[str, str]
     return {"pattern": f"^(?:{pattern})$"}
 
 
-def held(tool: Tool) -> Tool:
+def held(tool: Tool, closes_objects: bool = False) -> Tool:
     """The tool with a schema that a grammar can be made of. If it was strict, that has to be all of its own."""
     subject = f"The {'grammar' if tool.grammar else 'schema'} of the tool {json.dumps(tool.name[:100])}"
     schema = _input_schema(**_input_pattern(*tool.grammar, subject)) if tool.grammar else tool.schema
     return dataclasses.replace(
-        tool, schema=enforceable(schema, "tools", strict=tool.strict, subject=subject), strict=True
+        tool,
+        schema=enforceable(schema, "tools", strict=tool.strict, closes_objects=closes_objects, subject=subject),
+        strict=True,
     )

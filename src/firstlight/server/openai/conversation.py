@@ -152,7 +152,8 @@ def _constrained(
             return dataclasses.replace(config, verbatim=False), grammars
 
     def holding(all_tools: bool) -> tuple[ParserConfig, Grammars]:
-        own = dataclasses.replace(config, tools=held_tools(choice, all_tools))
+        # A model that had to be taught to call tools makes arguments up, if it may.
+        own = dataclasses.replace(config, tools=held_tools(choice, all_tools, closes_objects=form.tools is PROMPTED))
         holds = choice.is_subset or any(tool.strict or level == "function" for tool in own.tools.values())
         if form.tools is HARMONY:
             return own, _harmony_grammars(service, own, source, choice, holds, reasons)

@@ -46,8 +46,9 @@ def check_auto(choice: Choice, form: ToolFormat | None, is_enabled: bool) -> Non
         )
 
 
-def held_tools(choice: Choice, holds_all: bool) -> Tools:
+def held_tools(choice: Choice, holds_all: bool, closes_objects: bool) -> Tools:
     """Strict and custom tools are always held to their schemas."""
     return {
-        name: held(tool) if holds_all or tool.strict or tool.custom else tool for name, tool in choice.tools.items()
+        name: held(tool, closes_objects) if holds_all or tool.strict or tool.custom else tool
+        for name, tool in choice.tools.items()
     }
