@@ -87,8 +87,9 @@ def _reply(form: ReplyFormat) -> str:
 
 SEEDS = {
     "request": [
-        bytes([first]) + json.dumps(body).encode()
-        for first in range(min(256, len(POSTS) * len(TOOL_FORMATS)))
+        bytes([route, form]) + json.dumps(body).encode()
+        for route in range(len(POSTS))
+        for form in range(len(TOOL_FORMATS))
         for body in REQUESTS
     ],
     "reply": [
@@ -133,8 +134,8 @@ def mutate_json(data: bytes, most: int, seed: int) -> bytes:
 def mutate_request(data: bytes, most: int, seed: int) -> bytes:
     if (dice := random.Random(seed)).random() > DEEP_SHARE:
         return mutate_json(data if len(data) <= 4096 else dice.choice(SEEDS["request"]), 4096, seed)
-    route = len(POSTS) * dice.randrange(len(FORMATS)) + dice.randrange(2)
-    return (bytes([route]) + json.dumps(deep_grammars.request(dice)).encode())[:most]
+    route_and_format = dice.randrange(2), dice.randrange(len(FORMATS))
+    return (bytes(route_and_format) + json.dumps(deep_grammars.request(dice)).encode())[:most]
 
 
 def _follow(grammar: Grammar) -> None:
@@ -151,11 +152,11 @@ def request_target(model: str) -> Target:
     service, handlers = Service(started.plan.settings, started.intake, None), [post.handler for post in POSTS.values()]
 
     def run(data: bytes) -> None:
-        form, route = divmod(sum(data[:1]), len(handlers))
+        route, form = sum(data[:1]) % len(handlers), sum(data[1:2])
         started.intake.reply_format = FORMATS[form % len(FORMATS)]
         with contextlib.suppress(RequestError):
-            exchange = handlers[route](service, decode(data[1:]), "id")
-            if not isinstance(exchange, dict) and (grammars := exchange.requests[0].grammars):
+            exchange = handlers[route](service, decode(data[2:]), "id")
+            if not isinstance(exchange, (dict, str)) and (grammars := exchange.requests[0].grammars):
                 _follow(grammars.answer or next(iter(grammars.calls.values())))
 
     return run

@@ -110,7 +110,7 @@ def test_a_row_draws_the_same_alone_on_many_threads_as_among_others(kernel):
             batch = builder.build()
             batch.inputs["logits"] = logits
             drawn = executable.run(batch).samples
-            found.append([part[0] for name, part in vars(drawn).items() if name != "failures"])
+            found.append([part[0] for name, part in vars(drawn).items() if isinstance(part, np.ndarray)])
             assert (max(executable.count_tasks(batch)[0]) == 5) == (rows == 1)
         np.testing.assert_equal(*found)
 

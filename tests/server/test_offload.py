@@ -42,6 +42,24 @@ def test_a_newcomer_passes_endless_checks_which_end_when_their_clients_leave():
     asyncio.run(main())
 
 
+@pytest.mark.parametrize(("in_order", "expected"), [(False, "abc"), (True, "acb")])
+def test_a_batchs_jobs_keep_their_order(in_order, expected):
+    async def main():
+        offload, queued, ran = Offload(in_order), threading.Event(), []
+        jobs = [
+            (lambda: queued.wait() and ran.append("a"), 0),
+            (lambda: ran.append("c"), 9999),
+            (lambda: ran.append("b"), 1),
+        ]
+        tasks = [asyncio.create_task(offload.run(*job)) for job in jobs]
+        await asyncio.sleep(0)
+        queued.set()
+        await asyncio.gather(*tasks)
+        return "".join(ran)
+
+    assert asyncio.run(main()) == expected
+
+
 def test_a_check_has_a_limit_on_its_time():
     with pytest.raises(RequestError, match=r"limit of 0\.05 seconds"):
         asyncio.run(Offload().run(Endless(), 0, 0.05))

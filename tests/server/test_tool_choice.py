@@ -109,7 +109,10 @@ def test_a_call_may_stand_in_for_a_structured_answer(trusting, sign, call):
     options = {"tools": [WEATHER], "chat_template": sign + PLAIN, "guided_json": schema}
     trusting.say(call)
     assert answer(trusting, **options)["calls"] == [CALL]
-    for text in (json.dumps({"note": [call.replace("<", ""), {"name": "weather"}]}, ensure_ascii=False), '[1, "[weather()]"]'):
+    for text in (
+        json.dumps({"note": [call.replace("<", ""), {"name": "weather"}]}, ensure_ascii=False),
+        '[1, "[weather()]"]',
+    ):
         trusting.say(text)
         assert answer(trusting, **options) == {"content": text, "reasoning": "", "calls": [], "finish": "stop"}
 

@@ -14,6 +14,7 @@ from firstlight.config.resolve import parse_value
 from firstlight.console import log, progress, start_logging
 from firstlight.engine.async_engine import AsyncEngine
 from firstlight.errors import Cause, StartError
+from firstlight.server.offload import Offload
 from firstlight.server.preflight import check_extras, check_text
 from firstlight.server.service import Service
 from firstlight.startup.start import Started, start
@@ -35,6 +36,7 @@ async def _answer_all(started: Started, source: BatchInput, write: Callable[[byt
     settings = started.plan.settings
     settings = dataclasses.replace(settings, max_num_queued_reqs=sys.maxsize, max_num_queued_tokens=sys.maxsize)
     service = Service(settings, started.intake, AsyncEngine(started.engines, settings, lambda: None), started.adapters)
+    service.offload = Offload(in_order=True)
     runner = BatchRunner(service, most)
     try:
         with progress("Running batch", source.count, "req") as advance:

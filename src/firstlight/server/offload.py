@@ -39,7 +39,7 @@ class _Job(turns.Turn):
 
     @property
     def weight(self) -> float:
-        return max(self.used, self.size / BYTES_PER_SECOND)
+        return 0 if self._queue.in_order else max(self.used, self.size / BYTES_PER_SECOND)
 
     def resume(self) -> None:
         """A job has no thread until its first turn."""
@@ -111,7 +111,8 @@ class _Job(turns.Turn):
 
 
 class _Queue:
-    def __init__(self) -> None:
+    def __init__(self, in_order: bool) -> None:
+        self.in_order = in_order
         self._lock = threading.Lock()
         self._unstarted: list[tuple[float, int, _Job]] = []  # a heap
         self._paused: list[_Job] = []
@@ -164,10 +165,10 @@ class _Queue:
 
 
 class Offload:
-    """Use it on the event loop's thread."""
+    """Use it on the event loop's thread. `in_order` suits a batch, whose supply of smaller jobs never ends."""
 
-    def __init__(self) -> None:
-        self._queue = _Queue()
+    def __init__(self, in_order: bool = False) -> None:
+        self._queue = _Queue(in_order)
         self._open: set[_Job] = set()
 
     async def run(self, work: Callable[[], Outcome], size: int, seconds: float = math.inf) -> Outcome:
