@@ -6,7 +6,7 @@ import typing
 
 import openai
 import pytest
-from openai.types.responses import ResponseInputItemParam
+from openai.types.responses import ResponseInputItemParam, ToolParam
 
 from firstlight.server.openai import translation
 from support.agents import in_order, respond, shown, strict_openai, watched
@@ -74,6 +74,11 @@ def test_hosted_tools_are_left_out_and_logged_once(prompt, caplog, monkeypatch):
     assert all(caplog.text.count(f"type {tool['type']!r}") == 1 for tool in HOSTED_TOOLS)
 
 
+def test_every_tool_type_of_the_sdk_is_taken(responses):
+    for kind in type_names(ToolParam):
+        assert responses.input_tokens.count(input="hi", tools=[{"type": kind, "name": "a"}]).input_tokens > 0
+
+
 def test_a_call_in_a_namespace_comes_back_with_it(server, responses, prompt):
     server.say(hermes("sky__weather"))
     (call,) = respond(responses, tools=[SKY, FUNCTION]).output
@@ -83,6 +88,28 @@ def test_a_call_in_a_namespace_comes_back_with_it(server, responses, prompt):
     server.say(ARGUMENTS)
     (call,) = respond(responses, tools=[SKY, CLOCK], tool_choice={"type": "function", "name": "weather"}).output
     assert (call.namespace, call.name, call.status) == ("sky", "weather", "completed")
+
+
+def test_a_custom_tool_takes_plain_text(server, responses, prompt):
+    text = 'say "北京"\n\tand go'
+    tools = [{"type": "namespace", "name": "files", "description": "", "tools": [{"type": "custom", "name": "patch"}]}]
+    server.say(written := hermes("files__patch", json.dumps({"input": text}, ensure_ascii=False)))
+    (call,) = respond(responses, tools=tools).output
+    assert (call.type, call.namespace, call.name, call.input) == ("custom_tool_call", "files", "patch", text)
+    result = {
+        "type": "custom_tool_call_output",
+        "call_id": call.call_id,
+        "output": [{"type": "input_text", "text": "ok"}],
+    }
+    in_order(prompt([*HELLO, call, result], tools=tools), shown(written), "ok")
+
+
+@pytest.mark.parametrize(("syntax", "definition"), [("regex", "go (up|down)"), ("lark", 'start: "go " ("up"|"down")')])
+def test_a_custom_tool_follows_its_grammar(server, responses, syntax, definition):
+    tool = {"type": "custom", "name": "move", "format": {"type": "grammar", "syntax": syntax, "definition": definition}}
+    server.say('{"input": "go dancing"}')
+    (call,) = respond(responses, tools=[tool], tool_choice={"type": "custom", "name": "move"}, temperature=0).output
+    assert (call.type, call.input) == ("custom_tool_call", "go down")
 
 
 @pytest.mark.parametrize(
@@ -146,6 +173,14 @@ def test_items_change_the_tools_and_settings(server, responses, prompt):
     form = {"type": "json_schema", "name": "n", "schema": {"const": 7}}
     ask = {"input": update(text={"format": form}), "reasoning": {"effort": "none"}}
     assert responses.create(model="m", **ask).output_text.strip() == "7"
+
+
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt(server, responses):
+    server.say('[{"name": "clock", "arguments": {}}]')
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "namespace", "name": "sky"}]}
+    ask = {"tools": [CLOCK, SKY], "tool_choice": choice, "parallel_tool_calls": False, "temperature": 0}
+    assert [call.name for call in respond(responses, **ask).output] == ["weather"]
+    assert '"clock"' in server.prompt
 
 
 PAST_ITEMS = [

@@ -92,7 +92,8 @@ class ContentBlockExchange(ChatCompletion):
         steps = (dataclasses.replace(delta, text=text, finish_reason=None) for text in self._spans.slices(delta))
         for step in itertools.chain(steps, [dataclasses.replace(delta, text="")]):
             for piece in self.pieces(step):
-                yield piece, self._spans.claim(piece.text) if piece.kind == "content" else []
+                claimed = self._spans.claim(piece.text) if piece.kind in ("reasoning", "content") else []
+                yield piece, claimed if piece.kind == "content" else []
 
     def _absorb(self, delta: Delta, sends: bool) -> Iterator[Json]:
         if self._prewarm:

@@ -112,10 +112,10 @@ def _read_items(body: ResponsesBody, history: History, toolbox: Toolbox) -> Item
     return reader
 
 
-def _truncated(service: Service, chat: Json) -> Json:
+def _truncated(service: Service, chat: Json, reply_tokens: int | None) -> Json:
     """Drop the oldest turns, and leave room for a reply. If the last alone is too long, its last tokens are kept."""
     context, messages = service.intake.context, chat["messages"]
-    most = context - max(1, min(chat.get("max_tokens") or context // 4, context // 2))
+    most = context - max(1, min(reply_tokens or context // 4, context // 2))
     leading = list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
     starts = [place for place, message in enumerate(messages) if message["role"] == "user" and place > len(leading)]
 
@@ -156,4 +156,6 @@ def translate(service: Service, fields: Json) -> Translation:
     chat |= {name: value for name, value in own.items() if value is not None}
     if thresholds := [item.compact_threshold for item in body.context_management if item.compact_threshold]:
         check_below(service, chat, min(thresholds), "compaction")
-    return Translation(body, _truncated(service, chat) if body.truncation == "auto" else chat, toolbox, history)
+    if body.truncation == "auto":
+        chat = _truncated(service, chat, body.max_output_tokens)
+    return Translation(body, chat, toolbox, history)
