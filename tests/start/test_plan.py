@@ -153,3 +153,11 @@ def test_cgroup_limits(tmp_path, files):
         (tmp_path / name).write_text(content)
     assert host.available_memory(tmp_path) == (400, "under the cgroup's limit")
     assert (host.cpu_quota(tmp_path), host.usable_cores(tmp_path)) == (1.5, 1)
+
+
+@pytest.mark.parametrize("dtype", ["half", "float32"])
+def test_without_pytorch_another_type_gets_the_native_kernels_and_a_notice(plan, monkeypatch, dtype):
+    monkeypatch.setattr("firstlight.startup.devices.find_spec", lambda _: None)
+    found = plan(configs.QWEN3_06B, "--device", "cpu", "--dtype", dtype)
+    assert found["dtype"] == "bfloat16"
+    assert sum("needs PyTorch" in notice for notice in found["notices"]) == 1

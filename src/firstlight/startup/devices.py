@@ -122,6 +122,8 @@ def _cpu(settings: Settings, ranks: int) -> Devices:
     forced, only = _forced(settings)
     automatic = "float16" if forced == "triton" else "bfloat16"
     dtype = automatic if settings.dtype == "auto" else settings.dtype
+    if not forced and not find_spec("torch"):  # the plan says so
+        dtype = "bfloat16"
     backend = forced or ("cpu" if dtype == "bfloat16" else "torch")
     _check_cpu_backend(settings, backend, dtype)
     threads = _threads(settings, ranks)

@@ -93,6 +93,11 @@ def _notices(settings: Settings, model: ServedModel, devices: Devices, memory: M
         notices.append(
             f"{target.dtype} runs on PyTorch, which is slower than the native kernels. Drop --dtype for those."
         )
+    if settings.dtype not in ("auto", target.dtype):
+        notices.append(
+            f"--dtype {settings.dtype} needs PyTorch (pip install 'firstlight[torch]'), so the native kernels run: "
+            "in bfloat16, with float32 sums."
+        )
     if settings.attention_backend and (target.device == "cpu" or not preferred_attention(settings)):
         notices.append(
             f"There is no attention back end {settings.attention_backend} here; the table names the one in use."
