@@ -20,6 +20,18 @@ class _StderrHandler(logging.Handler):
         print(prefix + self.format(record), file=sys.stderr, flush=True)
 
 
+class OnceLog:
+    """Warnings that requests cause. Each is logged once, and only so many are, since clients choose their words."""
+
+    def __init__(self, most: int = 100) -> None:
+        self._most, self._logged = most, set[str]()
+
+    def warn(self, message: str) -> None:
+        if message not in self._logged and len(self._logged) < self._most:
+            self._logged.add(message)
+            log.warning("%s This is logged once.", message)
+
+
 def start_logging(level: str) -> None:
     """Print to stderr, unless the program has set up logging of its own."""
     log.setLevel(level.upper())

@@ -12,6 +12,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from tokenizers import Tokenizer, processors
 
 from firstlight import SamplingParams
+from firstlight.console import OnceLog, log
 from firstlight.engine.async_engine import OutputStream
 from firstlight.server import parsing
 from support import checkpoints
@@ -96,12 +97,14 @@ def test_a_refused_field_is_named_unless_it_asks_for_nothing(client, path, name)
 def test_fields_without_bearing_pass_in_silence_and_an_unknown_one_is_logged_once(client, path):
     fields = {name: NO_BEARING[name] for name in FIELDS[path] & set(NO_BEARING)}
     reply(client, path)
-    with mock.patch.object(parsing, "_logged", set()), mock.patch.object(parsing.log, "warning") as warn:
+    with mock.patch.object(parsing, "_once", OnceLog()), mock.patch.object(log, "warning") as warn:
         assert reply(client, path, **fields) == reply(client, path) == reply(client, path, **dict.fromkeys(REFUSED))
         warn.assert_not_called()
         for _ in range(2):
             reply(client, path, temprature=1)
-    assert [call.args[1] for call in warn.call_args_list] == ["temprature"]
+    assert [call.args[1] for call in warn.call_args_list] == [
+        "A request had the field 'temprature', which has no effect."
+    ]
 
 
 @pytest.mark.parametrize("path", FIELDS)

@@ -8,6 +8,7 @@ import anthropic
 import pytest
 from anthropic.types.beta import BetaToolUnionParam
 
+from firstlight.console import OnceLog
 from firstlight.server.openai import translation
 from support.agents import in_order, message, strict_anthropic, strict_openai, watched
 from support.chats import CHAT, HELLO, WEATHER_SCHEMA, hermes
@@ -112,7 +113,7 @@ def test_deferred_tools_wait_until_they_are_found_or_added(server, messages, pro
 
 
 def test_every_tool_type_of_the_sdk_is_offered_or_logged(messages, caplog, monkeypatch):
-    monkeypatch.setattr(translation, "_logged", set())
+    monkeypatch.setattr(translation, "_once", OnceLog())
     bare, offered = messages.count_tokens(model="m", messages=HELLO).input_tokens, set()
     for member in typing.get_args(BetaToolUnionParam)[1:]:
         for kind in re.findall(r"'(\w+)'", str(typing.get_type_hints(member)["type"])):

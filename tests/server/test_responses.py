@@ -8,6 +8,7 @@ import openai
 import pytest
 from openai.types.responses import ResponseInputItemParam, ToolParam
 
+from firstlight.console import OnceLog
 from firstlight.server.openai import translation
 from support.agents import in_order, respond, shown, strict_openai, watched
 from support.chats import ARGUMENTS, HELLO, WEATHER, hermes
@@ -68,7 +69,7 @@ def type_names(union):
 
 
 def test_hosted_tools_are_left_out_and_logged_once(prompt, caplog, monkeypatch):
-    monkeypatch.setattr(translation, "_logged", set())
+    monkeypatch.setattr(translation, "_once", OnceLog())
     for _ in range(2):
         assert prompt(tools=[*HOSTED_TOOLS, FUNCTION]) == prompt(tools=[FUNCTION])
     assert all(caplog.text.count(f"type {tool['type']!r}") == 1 for tool in HOSTED_TOOLS)

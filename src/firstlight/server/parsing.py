@@ -8,14 +8,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from firstlight.config import limits
-from firstlight.console import log
+from firstlight.console import OnceLog
 from firstlight.errors import RequestError
 from firstlight.frontend.turns import checkpoint
 from firstlight.server.verdicts import EVERYWHERE
 
 Body = TypeVar("Body", bound=msgspec.Struct)
-MOST_UNKNOWN_LOGGED = 100
-_logged: set[str] = set()
+_once = OnceLog()
 
 
 def _check_depth(content: Any) -> None:
@@ -63,9 +62,8 @@ def _judge_undeclared(fields: dict[str, Any], kind: type[Body]) -> None:
             continue
         if verdict := verdicts.get(name):
             verdict.check(name, value)
-        elif name[:60] not in _logged and len(_logged) < MOST_UNKNOWN_LOGGED:
-            _logged.add(name[:60])
-            log.warning("A request had the field %r, which has no effect. This is logged once.", name[:60])
+        else:
+            _once.warn(f"A request had the field {name[:60]!r}, which has no effect.")
 
 
 def convert(fields: dict[str, Any], kind: type[Body]) -> Body:

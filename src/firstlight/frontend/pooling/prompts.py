@@ -9,10 +9,10 @@ from numbers import Integral
 from typing import Any
 
 from firstlight.config.pooling import Pooling
+from firstlight.console import OnceLog
 from firstlight.errors import RequestError
 from firstlight.frontend.intake import Intake
 from firstlight.frontend.messages import normalize, picture_sources
-from firstlight.frontend.pooling.notices import warn_once
 from firstlight.frontend.pooling.options import InputOptions
 from firstlight.frontend.pooling.pair_template import DOCUMENT, QUERY, PairTemplate
 from firstlight.frontend.pooling.pieces import Frame, TextReader, frame_of, longest_first
@@ -24,6 +24,7 @@ OWN_IDS = (
     "unless it is given check_embedding_ctx_length=False."
 )
 MARKS = re.compile(f"{QUERY}|{DOCUMENT}")
+_once = OnceLog()
 TokenPair = tuple[list[int], list[int]]
 
 
@@ -65,7 +66,7 @@ class PromptMaker:
         if start <= end and ids[:start] == frame.before and ids[end:] == frame.after:
             return Prompt(self._fit(frame, ids[start:end], index))
         if self._options.add_special_tokens is not False:
-            warn_once(f"A request had token ids without the special tokens that this model expects. {OWN_IDS}")
+            _once.warn(f"A request had token ids without the special tokens that this model expects. {OWN_IDS}")
         return Prompt(self._fit(Frame([], [], []), ids, index))
 
     def conversation(self, messages: Any, index: int) -> Prompt:

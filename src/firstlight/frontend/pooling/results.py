@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from firstlight.config.pooling import Pooling
+from firstlight.console import OnceLog
 from firstlight.errors import EngineError, RequestError
-from firstlight.frontend.pooling.notices import warn_once
 from firstlight.ir.floats import Array
+
+_once = OnceLog()
 
 
 def unit(vectors: Array) -> Array:
@@ -36,7 +38,7 @@ class Finish:
             trained = ", ".join(map(str, pooling.dimensions))
             raise RequestError(f"dimensions is {count}, but this model was trained for {trained}.", "dimensions")
         if pooling.dimensions is None and count != pooling.default_dimensions:
-            warn_once(
+            _once.warn(
                 "A request set dimensions, so its vectors are cut. This model does not declare Matryoshka training, "
                 "and without that a cut vector retrieves worse."
             )

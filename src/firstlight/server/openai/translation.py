@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from firstlight.console import log
+from firstlight.console import OnceLog
 from firstlight.errors import RequestError
 from firstlight.frontend.history import SYSTEM_ROLES
 from firstlight.frontend.template_needs import needs_of
@@ -19,7 +19,6 @@ from firstlight.server.verdicts import Verdict, refused
 
 Shape = TypeVar("Shape")
 Body = TypeVar("Body", bound=msgspec.Struct)
-MOST_LOGGED = 100
 # Chat's fields whose results have no place in these APIs' replies, or that they say in another way.
 CHAT_ONLY = (
     refused(
@@ -30,13 +29,11 @@ CHAT_ONLY = (
     | refused("n n_cmpl best_of", "this route gives one reply", 1)
     | refused("options", "send each as a field of the request")
 )
-_logged: set[str] = set()
+_once = OnceLog()
 
 
 def left_out(what: str, why: str) -> None:
-    if what not in _logged and len(_logged) < MOST_LOGGED:
-        _logged.add(what)
-        log.warning("A request had %s, which is left out: %s. This is logged once.", what, why)
+    _once.warn(f"A request had {what}, which is left out: {why}.")
 
 
 def tool_left_out(kind: str) -> None:
