@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-constexpr int64_t FL_ABI_VERSION = 206018848;
+constexpr int64_t FL_ABI_VERSION = 1157959157;
 constexpr int FL_STRIP = 16;
 constexpr int FL_PANEL_STRIPS = 4;
 constexpr int FL_SCREENED_ROWS = 4;
@@ -10,6 +10,7 @@ constexpr int FL_MAX_HEAD_DIM = 512;
 constexpr int FL_MAX_LATENT_DIM = 1024;
 constexpr int FL_SPLIT_BYTES_PER_THREAD = 4194304;
 constexpr int FL_MAX_RANK = 512;
+constexpr int FL_RANK_UNIT = 8;
 enum FlEncoding { FL_FLOAT, FL_FP8, FL_INT8, FL_INT4, FL_BLOCKS };
 enum FlNumber { FL_GRID_INT8, FL_GRID_LOW_NIBBLE, FL_GRID_HIGH_NIBBLE, FL_GRID_HALF_E8M0, FL_GRID_HALF_E4M3, FL_GRID_FLOAT16, FL_GRID_FLOAT32 };
 enum FlFunction { FL_IDENTITY, FL_SILU, FL_GELU, FL_GELU_TANH, FL_SIGMOID, FL_TANH, FL_SOFTPLUS, FL_CLAMPED_SWIGLU, FL_RELU2, FL_SQRT_SOFTPLUS, FL_CLAMPED_SILU, FL_CLIP };
@@ -107,17 +108,17 @@ struct FlProjections {
 };
 
 // Panels of an adapter's second factor, [panels][ranks / 2][64][2], that read the same ranks of a shrunk row.
-// If the product is gated, odd strips start at another rank.
+// Those start at a unit, which in a gated product is another for odd strips.
 struct FlStretch {
   const uint8_t* up;
   int64_t first_panel;
   int64_t end_panel;
   int64_t ranks;
-  int64_t first_rank;
-  int64_t first_odd_rank;
+  int64_t even_unit;
+  int64_t odd_unit;
 };
 
-// One adapter's part in one op, or all null. `down` is [strips][inputs / 2][16][2], and each rank has a scale.
+// One adapter's part in one op, or all null. `down` is [strips][inputs / 4][16][4], and each rank has a scale.
 struct FlFactors {
   const uint8_t* down;
   const float* scales;
@@ -129,6 +130,7 @@ struct FlFactors {
 struct FlAdapters {
   const FlFactors* each;
   uint8_t* shrunk;
+  const void* runs;
   int64_t stride;
 };
 

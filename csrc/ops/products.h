@@ -46,7 +46,7 @@ void whole_product(Pool& pool, const FlLinear& given, const FlBatch& batch) {
   Shrinking shrinking(given, rows);
   const int64_t staged_bytes = StagedInputs::bytes(given.projection, rows);
   uint8_t* shared = pool.reserve_shared(staged_bytes + shrinking.bytes());
-  const FlLinear& op = shrinking.count() ? shrinking.place(shared + staged_bytes) : given;
+  const FlLinear& op = shrinking.bytes() ? shrinking.place(shared + staged_bytes) : given;
   const StagedInputs inputs(op.x, op.projection, rows, shared);
   const auto shrink = [&](int64_t piece) { shrinking.run(piece); };
   const bool has_job = shrinking.count() && rows > ROWS_SHRUNK_ON_THE_WAY;

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from firstlight.backends.cpu import layouts
-from firstlight.backends.cpu.layouts import PANEL, STRIP
+from firstlight.backends.cpu.layouts import PANEL, RANK_UNIT, STRIP
 from firstlight.backends.cpu.memory import Arena, round_up
 from firstlight.backends.cpu.packing import output_places
 from firstlight.ir.adapters import AdapterOrder, Adapters, Factors
@@ -15,11 +15,11 @@ from firstlight.ir.floats import BFLOAT16, Array
 from firstlight.ir.weights import GROUP_UNIT
 
 
-def _pack(weights: Array, width: int, arena: Arena) -> int:
-    """From [outputs][depth] to [outputs / width][depth / 2][width][2]."""
-    pairs = np.ascontiguousarray(weights).view(np.uint32).reshape(len(weights) // width, width, -1).swapaxes(1, 2)
-    packed = arena.zeros(pairs.shape, np.uint32)
-    packed[:] = pairs
+def _pack(weights: Array, width: int, run: int, arena: Arena) -> int:
+    """From [outputs][depth] to [outputs / width][depth / run][width][run]."""
+    runs = np.ascontiguousarray(weights).view(f"u{2 * run}").reshape(len(weights) // width, width, -1).swapaxes(1, 2)
+    packed = arena.zeros(runs.shape, runs.dtype)
+    packed[:] = runs
     return int(packed.ctypes.data)
 
 
@@ -30,7 +30,8 @@ def _rank_ranges(room: Adapters, each: list[Factors | None]) -> list[range]:
     end = 0
     for part, own in zip(room.parts, each, strict=True):
         if own and part.module not in by_module:
-            by_module[part.module] = range(end, end := end + round_up(max(own.rank, least), 2))
+            first = round_up(end, RANK_UNIT)
+            by_module[part.module] = range(first, end := first + round_up(max(own.rank, least), 2))
     return [by_module.get(part.module, range(0)) for part in room.parts]
 
 
@@ -61,10 +62,10 @@ def _factors(room: Adapters, each: list[Factors | None], arena: Arena) -> Any:
             down[ranks.start :][: own.rank, : room.inputs], scales[ranks.start : ranks.stop] = own.down, own.scale
             first = 0 if room.gated else ranks.start
             up[rows, first : first + own.rank] = own.up
-    packed = layouts.FlFactors(_pack(down, STRIP, arena), scales.ctypes.data, described, width // STRIP)
+    packed = layouts.FlFactors(_pack(down, STRIP, 4, arena), scales.ctypes.data, described, width // STRIP)
     for number, (first, end, ranks) in enumerate(stretches):
-        weights = _pack(up[first * PANEL : end * PANEL, ranks.start : ranks.stop], PANEL, arena) if ranks else None
-        starts = [own.start for own in ranges] if room.gated else [ranks.start] * 2
+        weights = _pack(up[first * PANEL : end * PANEL, ranks.start : ranks.stop], PANEL, 2, arena) if ranks else None
+        starts = [own.start // RANK_UNIT for own in (ranges if room.gated else [ranks] * 2)]
         (layouts.FlStretch * len(stretches)).from_address(described)[number] = (
             weights,
             first,

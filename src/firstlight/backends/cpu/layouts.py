@@ -25,10 +25,10 @@ from firstlight.ir.weights import Encoding, Matrix, Projection, Projections, Vec
 
 REVISION = 4  # raise it when a function or a meaning changes and no layout does, such as the order of packed weights
 STRIP, PANEL = 16, 64
-SCREENED_ROWS = 4
+SCREENED_ROWS, RANK_UNIT = 4, 8
 CONSTANTS = {"STRIP": STRIP, "PANEL_STRIPS": PANEL // STRIP, "SCREENED_ROWS": SCREENED_ROWS}
 CONSTANTS |= {"MAX_HEAD_DIM": MAX_HEAD_DIM, "MAX_LATENT_DIM": MAX_LATENT_DIM}
-CONSTANTS |= {"SPLIT_BYTES_PER_THREAD": SPLIT_BYTES_PER_THREAD, "MAX_RANK": MAX_RANK}
+CONSTANTS |= {"SPLIT_BYTES_PER_THREAD": SPLIT_BYTES_PER_THREAD, "MAX_RANK": MAX_RANK, "RANK_UNIT": RANK_UNIT}
 NUMBERS: dict[str, Any] = {"int64_t": ctypes.c_int64, "double": ctypes.c_double, "float": ctypes.c_float}
 NUMBERS |= {"int32_t": ctypes.c_int32, "uint64_t": ctypes.c_uint64}
 
@@ -131,13 +131,13 @@ FlProjections = _declare(
 FlStretch = _declare(
     "FlStretch",
     "Panels of an adapter's second factor, [panels][ranks / 2][64][2], that read the same ranks of a shrunk row.\n"
-    "If the product is gated, odd strips start at another rank.",
+    "Those start at a unit, which in a gated product is another for odd strips.",
     "const uint8_t*: up",
-    "int64_t: first_panel end_panel ranks first_rank first_odd_rank",
+    "int64_t: first_panel end_panel ranks even_unit odd_unit",
 )
 FlFactors = _declare(
     "FlFactors",
-    "One adapter's part in one op, or all null. `down` is [strips][inputs / 2][16][2], and each rank has a scale.",
+    "One adapter's part in one op, or all null. `down` is [strips][inputs / 4][16][4], and each rank has a scale.",
     "const uint8_t*: down",
     "const float*: scales",
     "const FlStretch*: stretches",
@@ -148,6 +148,7 @@ FlAdapters = _declare(
     "`each` is by slot, or null. The rest is zero: a kernel notes there, on its own copy, where it shrinks the rows.",
     "const FlFactors*: each",
     "uint8_t*: shrunk",
+    "const void*: runs",
     "int64_t: stride",
 )
 FlActivation = _declare("FlActivation", "See ir/activations.py.", "int64_t: function", "float: limit alpha")

@@ -110,7 +110,7 @@ class Linear(Op):
         bounds = self.out.width + 8 * self.x.width + 4096 if self.projection.screened else 0
         row_bytes = staging_bytes(self.projection.matrices[0])
         if room := self.adapters:  # the ranks and their list, or on PyTorch the sums that an activation waits for
-            row_bytes += 6 * len(room.parts) * (room.rank + 16) + 4 * room.outputs * bool(self.activation)
+            row_bytes += 6 * len(room.parts) * (room.rank + 32) + 4 * room.outputs * bool(self.activation)
         return Scratch(bounds + (rows + STAGING_SPARE) * row_bytes, product_scratch(self.x.width))
 
     @property
