@@ -12,7 +12,7 @@ INLINE const FlFactors* factors_of(const FlAdapters& adapters, const FlBuffer& s
 }
 
 // For a row: its factors, and where its neighbours with the same ones end.
-struct Run {
+struct AdaptedRun {
   const FlFactors* factors;
   int64_t end;
 };
@@ -106,12 +106,12 @@ class Shrinking {
   }
 
   // None if no row has an adapter.
-  int64_t bytes() const { return strips_ ? rows_ * (strips_ * (FL_STRIP * sizeof(Input) + sizeof(Piece)) + sizeof(Run)) : 0; }
+  int64_t bytes() const { return strips_ ? rows_ * (strips_ * (FL_STRIP * sizeof(Input) + sizeof(Piece)) + sizeof(AdaptedRun)) : 0; }
   int64_t count() const { return count_; }
 
   // Gives it `bytes` of memory. Returns the op whose outputs take what the pieces leave there.
   const FlLinear& place(uint8_t* memory) {
-    Run* runs = reinterpret_cast<Run*>(memory + rows_ * strips_ * FL_STRIP * sizeof(Input));
+    AdaptedRun* runs = reinterpret_cast<AdaptedRun*>(memory + rows_ * strips_ * FL_STRIP * sizeof(Input));
     op_.adapters = {op_.adapters.each, memory, runs, rows_ * FL_RANK_UNIT};
     for (int64_t row = rows_ - 1; row >= 0; --row) {
       const FlFactors* factors = factors_of(op_.adapters, op_.slots, row);
@@ -187,7 +187,7 @@ INLINE void expand(const FlFactors& factors, Shrunk shrunk, int64_t rows, int64_
 
 void add_adapters(const FlLinear& op, const Patch& patch, float* sums) {
   for (int64_t row = patch.first_row, end = row + patch.rows, rows; row < end; row += rows, sums += rows * PANEL) {
-    const Run& run = static_cast<const Run*>(op.adapters.runs)[row];
+    const AdaptedRun& run = static_cast<const AdaptedRun*>(op.adapters.runs)[row];
     rows = smaller(TILE_ROWS, smaller(run.end, end) - row);
     if (run.factors) expand(*run.factors, shrunk_from(op.adapters, row), rows, patch.first_strip, patch.strips, sums);
   }

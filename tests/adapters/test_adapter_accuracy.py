@@ -2,12 +2,15 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
+import torch
 
 from firstlight import LLM, LoRARequest
 from support import checkpoints
 from support.accuracy import BOUND, INT8_BOUND, TEXTS, Judge, random_prompts
 from support.adapters import WithAdapter, linear_layers, write_adapter
+from support.encoders import write_encoder, write_modules
 from support.families import FAMILIES, write_family
 from support.gguf_files import write_gguf
 from support.kernels import quick_only
@@ -60,7 +63,7 @@ def test_other_kernels(tiny, tuned, settings):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_linear_layer_of_every_family(family, tmp_path, name):
-    request, merged = adapted(family(name), tmp_path)
+    request, merged = adapted(family(name), tmp_path, *["out_proj"] * ("nemotron" in name))  # which PEFT refuses
     check(family(name), request, merged, EXACT, PROMPTS[:2], dtype="float32")
     check(family(name), request, merged)
 
@@ -128,6 +131,27 @@ def test_several_ranks(tiny, tuned, flag):
 @pytest.mark.parametrize("name", ["phi3", "qwen3-next", "granite4 mamba", "deepseek v3.2", "deepseek v4"])
 def test_ranks_share_joined_layers(family, tmp_path, name):
     check(family(name), *adapted(family(name), tmp_path), EXACT, PROMPTS[:2], dtype="float32", tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "distilbert", "modernbert", "qwen3"])
+def test_a_model_that_embeds(tmp_path, kind):
+    """The same texts go beside them with no adapter, and must differ."""
+    base = write_modules(write_encoder(tmp_path / "base", kind), {"pooling_mode": "mean"})
+    request, merged = adapted(base, tmp_path, "pooler", loader="AutoModel")
+    prompts = [{"prompt_token_ids": own} for own in PROMPTS]
+    outputs = LLM(base, enable_lora=True).embed(prompts * 2, lora_request=[request] * 12 + [None] * 12, use_tqdm=False)
+    ours = np.reshape([own.outputs.embedding for own in outputs], (2, 12, -1))
+    exact, rounded = (
+        np.array([model(torch.tensor([own]))[0][0].float().mean(0).detach().numpy() for own in PROMPTS])
+        for model in Judge(merged, "AutoModel").models
+    )
+    errors = [np.abs(_unit(own) - _unit(exact)).mean() for own in (*ours, rounded)]
+    assert errors[0] <= BOUND * errors[2] < errors[1] / 3
+
+
+def _unit(vectors):
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import shutil
 from unittest import mock
 
 import pytest
+from safetensors.torch import save_file
 
 from firstlight import LLM, AsyncEngineArgs, AsyncLLM, LoRARequest, RequestError, SamplingParams
 from firstlight.ir import ops
@@ -195,12 +196,16 @@ def test_only_so_many_stay_in_memory_and_a_pinned_one_goes_last(tiny, tuned):
     assert not engine.remove_lora(5)
 
 
+def test_one_that_a_prompt_still_holds_is_not_read_again(tiny, tuned, caplog):
+    llm, pair = LLM(tiny, **LORA, max_loras=1), [tuned[name][0] for name in ("regex", "one layer")]
+    llm.generate([LONG[:3]] * 8, SHORT, lora_request=[dataclasses.replace(own) for own in pair * 4], use_tqdm=False)
+    assert caplog.text.count("modules of rank") == 2
+
+
 def test_target_modules_leave_the_others_out_and_say_so(tiny, tuned, tmp_path, caplog):
     source = tuned["plain"][0]
     part = shutil.copytree(source.path, tmp_path / "part")
     tensors = {name: own for name, own in checkpoints.read_tensors(part).items() if "self_attn" in name}
-    from safetensors.torch import save_file
-
     save_file({name: own.clone() for name, own in tensors.items()}, part / "new")
     (part / "new").replace(part / "adapter_model.safetensors")
     llm = LLM(tiny, **LORA, lora_target_modules=["qkv_proj", "self_attn.o_proj"])

@@ -13,7 +13,7 @@ from firstlight.config.resolve import resolve
 from firstlight.server.address import listen, url_of
 from firstlight.server.serve import serving_in_background
 from firstlight.startup.start import start
-from support.servers import Server, serving
+from support.servers import Server, serving, wait_until
 
 PROMPT = list(range(10, 50))
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -70,6 +70,25 @@ def test_they_are_listed_with_their_parent(server, tuned):
     assert [(card["id"], card["parent"]) for card in cards] == [("m", None), ("plain", "m"), ("regex", "m")]
     assert server.get("/v1/models/regex").json()["root"] == tuned["regex"][0].path
     assert "This server has: m, plain, regex" in server.post("/v1/completions", body("other")).text
+
+
+def test_anthropics_sdk_reads_the_list(server):
+    import anthropic
+
+    client = anthropic.Anthropic(base_url=server.url, api_key="none", _strict_response_validation=True)
+    assert [card.display_name for card in client.models.list()] == ["m", "plain", "regex"]
+    assert client.models.retrieve("plain").max_input_tokens == 2048
+
+
+def test_the_metrics_name_those_in_use(server):
+    def line():
+        return next(own for own in server.get("/metrics").text.splitlines() if own.startswith("vllm:lora_requests"))
+
+    assert 'max_lora="2",running_lora_adapters="",waiting_lora_adapters=""' in line()
+    asked = body("regex", 1900) | {"stream": True, "n": 64}
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=asked, trust_env=False):
+        wait_until(lambda: 'running_lora_adapters="regex"' in line())
+    wait_until(lambda: "regex" not in line())
 
 
 def test_loading_replacing_and_unloading(server, tuned, tmp_path):

@@ -5,13 +5,13 @@ import shutil
 import warnings
 
 
-def load_base(folder):
+def load_base(folder, loader=None):
     import torch
     import transformers
 
     has_tower = "vision_config" in json.loads((folder / "config.json").read_text())
-    loader = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
-    return loader.from_pretrained(folder, dtype=torch.float32)
+    loader = loader or ("AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM")
+    return getattr(transformers, loader).from_pretrained(folder, dtype=torch.float32)
 
 
 def linear_layers(model, *left_out):
@@ -22,7 +22,7 @@ def linear_layers(model, *left_out):
     return [name for name in modules if not any(word in name for word in left_out)]
 
 
-def write_adapter(base, folder, merged=None, seed=0, dtype="float32", strength=0.3, **config):
+def write_adapter(base, folder, merged=None, seed=0, dtype="float32", strength=0.3, loader=None, **config):
     """Each module changes by about `strength` of its weights. `merged` gets the merged model, in float32.
 
     `target_modules` may be a function of the model.
@@ -30,7 +30,7 @@ def write_adapter(base, folder, merged=None, seed=0, dtype="float32", strength=0
     import peft
     import torch
 
-    model, targets = load_base(base), config.pop("target_modules", "all-linear")
+    model, targets = load_base(base, loader), config.pop("target_modules", "all-linear")
     targets = targets(model) if callable(targets) else targets
     torch.manual_seed(seed)
     with warnings.catch_warnings():

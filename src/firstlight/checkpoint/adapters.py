@@ -32,6 +32,11 @@ VARIANTS = {
     "lora_bias": "one with biases",
 }
 PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "nora", "mica")  # these leave the base alone
+# Checkpoints' names for what transformers calls otherwise.
+RENAMED = {".block_sparse_moe.": ".mlp."} | {
+    f".shared_experts.w{number}": f".shared_experts.{name}_proj"
+    for number, name in enumerate(("gate", "down", "up"), 1)
+}
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.(?!weight$|bias$)[^.]+)?(?:\.weight)?")
 _WRAPPERS = re.compile(r"((base_model|model|language_model|backbone|bert|roberta|_orig_mod|module)\.)*")
 _TABLE = re.compile(r"(.*\b(?:embed_tokens|embeddings|lm_head))(?:\.base_layer)?\.weight")
@@ -39,7 +44,10 @@ _TABLE = re.compile(r"(.*\b(?:embed_tokens|embeddings|lm_head))(?:\.base_layer)?
 
 def usual_name(module: str) -> str:
     """Without what differs between the classes that wrap one network, such as `layers.0.self_attn.q_proj`."""
-    return _WRAPPERS.sub("", module, count=1).replace(".block_sparse_moe.", ".mlp.")
+    name = _WRAPPERS.sub("", module, count=1)
+    for old, new in RENAMED.items():
+        name = name.replace(old, new)
+    return name
 
 
 def unsupported(what: str, *fixes: str) -> StartError:
@@ -105,6 +113,8 @@ def _check_plain(config: Config) -> None:
     for key, title in VARIANTS.items():
         if config.values.get(key):
             raise unsupported(f"It is {title} ({key}), and firstlight runs only plain LoRA.")
+    if whole := config.values.get("modules_to_save"):
+        raise unsupported(f"It replaces whole modules (modules_to_save = {whole!r:.120}), which LoRA's factors cannot.")
     if (start := str(config.values.get("init_lora_weights")).lower()) not in PLAIN_STARTS:
         message = f"It has init_lora_weights = {start!r:.60}, so it fits only base weights that its training changed."
         raise unsupported(message, "save it with path_initial_model_for_weight_conversion, which gives plain LoRA")
@@ -137,10 +147,7 @@ def _module(config: Config, name: str, pair: dict[str, Tensor], is_embedding: bo
     return SavedModule(down, up, alpha / (rank**0.5 if config.get("use_rslora", False) else rank), is_embedding)
 
 
-def _not_a_factor(config: Config, name: str) -> StartError:
-    if whole := config.values.get("modules_to_save"):
-        message = f"It replaces whole modules (modules_to_save = {whole!r:.120}), as with the tensor {name}."
-        return unsupported(f"{message} firstlight runs only LoRA's factors.")
+def _not_a_factor(name: str) -> StartError:
     if name.endswith(".bias"):
         return unsupported(f"It has trained biases, such as {name}, and firstlight runs only LoRA's factors.")
     return unsupported(f"It has the tensor {name}, which is none of LoRA's factors.")
@@ -164,10 +171,10 @@ def read_adapter(folder: Path) -> SavedAdapter:
         if factor := _FACTOR.fullmatch(name):
             if pairs.setdefault((factor[1], bool(factor[2])), {}).setdefault(factor[3], tensor) is not tensor:
                 raise corrupt(tensor.path, f"holds several adapters for {factor[1]}")
-        elif (table := _TABLE.fullmatch(name)) and not config.values.get("modules_to_save"):
+        elif table := _TABLE.fullmatch(name):
             tables[usual_name(table[1])] = tensor
         else:
-            raise _not_a_factor(config, name)
+            raise _not_a_factor(name)
     if not pairs:
         message = f"{folder / WEIGHTS} holds no factors."
         raise StartError(Cause.CHECKPOINT_CORRUPT, message, "save it again; under DeepSpeed or FSDP, gather it first")

@@ -30,8 +30,8 @@ class LoRARequest:
     def __post_init__(self) -> None:
         if not isinstance(self.lora_int_id, Integral) or self.lora_int_id < 1:
             raise RequestError(f"lora_int_id must be 1 or more, not {self.lora_int_id!r:.60}.", "lora_request")
-        if not isinstance(self.lora_name, str):
-            raise RequestError("lora_name must be text.", "lora_name")
+        if not isinstance(self.lora_name, str) or not self.lora_name.isprintable():
+            raise RequestError("lora_name must be text on one line.", "lora_name")
         if not isinstance(self.lora_path, (str, os.PathLike)) or not self.lora_path or "\0" in str(self.lora_path):
             raise RequestError("lora_path must be an adapter's folder or hub id.", "lora_path")
         self.lora_path = os.fspath(self.lora_path)

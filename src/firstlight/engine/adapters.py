@@ -26,12 +26,17 @@ class AdapterSlots:
     """
 
     def __init__(self, workers: Workers, count: int) -> None:
-        self._workers, self._free = workers, list(range(count, 0, -1))
+        self.count, self._workers, self._free = count, workers, list(range(count, 0, -1))
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # the one that was used last comes last
         self._choices: Counter[bytes] = Counter()  # that have been let in, and have not ended
         self._wanted: dict[bytes, _Wanted] = {}
         self._draining: bytes | None = None
         self.waiting = 0  # choices
+
+    @property
+    def waiting_requests(self) -> list[Request]:
+        """Safe on any thread."""
+        return [request for wanted in list(self._wanted.values()) for request in list(wanted.requests)]
 
     def slot_of(self, request: Request) -> int:
         return self._slots[request.prompt.adapter.key] if request.prompt.adapter else 0

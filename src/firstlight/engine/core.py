@@ -82,6 +82,12 @@ class Engine:
     def waiting(self) -> int:
         return len(self.scheduler.waiting) + self._lineup.unstarted + self.adapters.waiting
 
+    def adapter_names(self, running: bool) -> set[str]:
+        """Of the requests that run, or else of those that wait. Safe on any thread."""
+        requests = [own.request for own in list(self._generations.values()) if own.sequence.running == running]
+        requests += [] if running else self.adapters.waiting_requests
+        return {request.prompt.adapter.name for request in requests if request.prompt.adapter}
+
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
         """For a caller that goes on after an exception, which can come between any two lines, as Ctrl-C does.

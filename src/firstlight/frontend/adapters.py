@@ -1,9 +1,12 @@
 """The adapters that requests may ask for. Safe on any thread."""
 
+import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
+from weakref import WeakValueDictionary
 
 from firstlight.config.lora import LoRARequest
 from firstlight.errors import Cause, RequestError, StartError
@@ -25,6 +28,8 @@ class Adapters:
         self._read, self._kept = read, kept
         self._listed: dict[str, LoRARequest] = {}
         self._weights: OrderedDict[str, Adapter] = OrderedDict()  # the one that was used last comes last
+        self._in_use = WeakValueDictionary[str, Adapter]()  # those, and any that a request still holds
+        self._readers = WeakValueDictionary[str, Any]()  # locks
         self._pinned: set[str] = set()
         self._lock = threading.Lock()
 
@@ -40,16 +45,15 @@ class Adapters:
             return list(self._weights.values())
 
     def get(self, name: str) -> Adapter | None:
-        with self._lock:
-            request, adapter = self._listed.get(name), self._weights.get(name)
-            if adapter:
-                self._weights.move_to_end(name)
-        if adapter or not request:
+        if (adapter := self._at_hand(name)) or name not in self._listed:
             return adapter
-        adapter = self._read_for_request(request)
-        with self._lock:
-            if self._listed.get(name) is request:  # unless it was unloaded or replaced meanwhile
-                self._keep(request, adapter)
+        with self._reading(name):  # those who waited here find what the first has read
+            if (adapter := self._at_hand(name)) or not (request := self._listed.get(name)):
+                return adapter
+            adapter = self._read_for_request(request)
+            with self._lock:
+                if self._listed.get(name) is request:  # unless it was unloaded meanwhile
+                    self._keep(request, adapter)
         return adapter
 
     def resolve(self, request: LoRARequest | None) -> Adapter | None:
@@ -65,19 +69,21 @@ class Adapters:
 
     def load(self, request: LoRARequest, replaces: bool = True) -> Adapter:
         """If that fails, an adapter of the same name stays as it was."""
-        self._check_name(request, replaces)
-        adapter = self._read_for_request(request)
-        self.put(request, adapter, replaces)
+        with self._reading(request.name):
+            if not replaces and request.name in self._listed:
+                message = f"An adapter {request.name!r:.200} has already been loaded. To replace it, set load_inplace."
+                raise RequestError(message, "lora_name")
+            self.put(request, adapter := self._read_for_request(request))
         return adapter
 
-    def put(self, request: LoRARequest, adapter: Adapter, replaces: bool = True) -> None:
+    def put(self, request: LoRARequest, adapter: Adapter) -> None:
         with self._lock:
-            self._check_name(request, replaces)
             self._keep(replace(request), adapter)
 
     def unload(self, name: str) -> bool:
         with self._lock:
             self._weights.pop(name, None)
+            self._in_use.pop(name, None)
             self._pinned.discard(name)
             return self._listed.pop(name, None) is not None
 
@@ -98,16 +104,26 @@ class Adapters:
             self._pinned.update(names)
         return bool(list(filter(None, map(self.get, names))))
 
-    def _check_name(self, request: LoRARequest, replaces: bool) -> None:
-        if not replaces and request.name in self._listed:
-            message = f"An adapter {request.name!r:.200} has already been loaded. To replace it, set load_inplace."
-            raise RequestError(message, "lora_name")
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        """One thread at a time reads an adapter of one name. A server checks other requests meanwhile."""
+        with self._lock:
+            reader = self._readers.setdefault(name, threading.Lock())
+        with turns.current.turn.aside(), reader:
+            yield
+
+    def _at_hand(self, name: str) -> Adapter | None:
+        with self._lock:
+            if adapter := self._in_use.get(name):
+                self._keep(self._listed[name], adapter)
+            return adapter
 
     def _names_of(self, lora_int_id: int) -> list[str]:
         return [name for name, request in self.listed.items() if request.lora_int_id == lora_int_id]
 
     def _keep(self, request: LoRARequest, adapter: Adapter) -> None:
-        self._listed[request.name], self._weights[request.name] = request, adapter
+        self._listed[request.name] = request
+        self._weights[request.name] = self._in_use[request.name] = adapter
         self._weights.move_to_end(request.name)
         if len(self._weights) > self._kept:
             del self._weights[min(self._weights, key=self._pinned.__contains__)]
@@ -116,8 +132,7 @@ class Adapters:
         if self._read is None:
             raise RequestError(NOT_ENABLED, "lora_request")
         try:
-            with turns.current.turn.aside():
-                return self._read(request)
+            return self._read(request)
         except StartError as error:
             message = f"{error.message} Fix: {'; '.join(error.fixes)}."
             raise RequestError(message, "lora_path", 404 if error.cause is Cause.MODEL_NOT_FOUND else 400) from None

@@ -25,7 +25,7 @@ JOINED = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj") | dict.fromke
     ("gate_proj", "up_proj"), "gate_up_proj"
 )
 COMPARED_ROWS = 4096  # of a table, at a time
-_TOWERS = re.compile(r"(visual|vision_\w+|audio_\w+|multi_modal_projector|embed_vision|embed_audio)(\.|$)")
+_TOWERS = re.compile(r"(visual|vision_\w+|audio_\w+|\w+_projector|embed_vision|embed_audio)(\.|$)")
 _NUMBER = re.compile(r"\b\d+\b")
 
 
@@ -62,7 +62,8 @@ def _is_copy(tensor: Tensor, matrix: Matrix) -> bool:
         if matrix.encoding is Encoding.FLOAT:
             is_close = np.abs(ours - theirs) <= np.abs(ours) / 128 + 1e-6
         else:
-            is_close = np.linalg.norm(ours - theirs, axis=1) <= np.linalg.norm(ours, axis=1) / 2 + 1e-6
+            lengths = np.linalg.norm(ours, axis=1)
+            is_close = np.linalg.norm(ours - theirs, axis=1) <= np.maximum(lengths, lengths.mean()) / 2 + 1e-6
         if not is_close.all():
             return False
     return True

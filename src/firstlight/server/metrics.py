@@ -1,5 +1,6 @@
 """GET /metrics: the engine's counts in Prometheus form, under vLLM's names."""
 
+import time
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -31,7 +32,7 @@ class _EngineCollector(Collector):
                 for labels, values in readings:
                     family.add_metric(labels, values[name])
                 yield family
-        yield from (*self._split(), self._rejections(), self._cache_settings())
+        yield from (*self._split(), self._rejections(), self._cache_settings(), *self._adapters())
         names = {name: name for name in self._engines[0][1].stats.histograms}
         for shown, name in (names | {"time_per_output_token_seconds": "inter_token_latency_seconds"}).items():
             yield self._histogram(shown, name)
@@ -63,6 +64,15 @@ class _EngineCollector(Collector):
                 [*labels, *map(str, (BLOCK_TOKENS, max(limits.blocks.values(), default=0), limits.prefix_caching))], 1
             )
         return family
+
+    def _adapters(self) -> Iterator[Metric]:
+        """Gateways route by its labels. The value is the time, by which they find the newest."""
+        engines, labels = [engine for _, engine in self._engines], ["running_lora_adapters", "waiting_lora_adapters"]
+        if count := engines[0].adapters.count:
+            family = GaugeMetricFamily("vllm:lora_requests_info", "The adapters in use.", labels=["max_lora", *labels])
+            names = ({name for own in engines for name in own.adapter_names(running)} for running in (True, False))
+            family.add_metric([str(count), *(",".join(sorted(own)) for own in names)], time.time())
+            yield family
 
     def _histogram(self, shown: str, name: str) -> Metric:
         family = HistogramMetricFamily(f"vllm:{shown}", _about(shown), labels=LABELS)

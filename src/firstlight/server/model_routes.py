@@ -1,5 +1,6 @@
 """The routes that list what is served, and that load and unload adapters."""
 
+from datetime import datetime, timezone
 from typing import Annotated
 
 import msgspec
@@ -15,6 +16,7 @@ from firstlight.server.parsing import convert
 from firstlight.server.replies import Json, json_response
 from firstlight.server.service import Service
 
+ANTHROPIC_HEADER = "anthropic-version"
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
 
 
@@ -62,19 +64,24 @@ POSTS = {
 }
 
 
-def _cards(service: Service) -> dict[str, Json]:
+def _for_anthropic(service: Service, name: str) -> Json:
+    created, context = datetime.fromtimestamp(service.started, timezone.utc).isoformat(), service.intake.context
+    named = {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
+    return named | {"max_input_tokens": context, "max_tokens": context}
+
+
+def _cards(service: Service, request: Request) -> dict[str, Json]:
     def card(name: str, root: str, parent: str | None = None) -> Json:
-        name, root = (text.encode(errors="replace").decode() for text in (name, root))
         return {
             "id": name,
             "object": "model",
             "created": service.started,
             "owned_by": "firstlight",
-            "root": root,
+            "root": root.encode(errors="replace").decode(),  # a folder's name need not be UTF-8
             "parent": parent,
             "max_model_len": service.intake.context,
             "permission": [],
-        }
+        } | (_for_anthropic(service, name) if ANTHROPIC_HEADER in request.headers else {})
 
     names = service.settings.model_names
     cards = {name: card(name, service.settings.model_title) for name in names}
@@ -84,14 +91,16 @@ def _cards(service: Service) -> dict[str, Json]:
 
 
 def routes(service: Service) -> list[Route]:
-    async def models(_: Request) -> Response:
+    async def models(request: Request) -> Response:
         """List the names that requests may give as their model. An adapter's has a parent."""
-        return json_response({"object": "list", "data": list(_cards(service).values())})
+        cards = list(_cards(service, request).values())
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return json_response({"object": "list", "data": cards} | (page if ANTHROPIC_HEADER in request.headers else {}))
 
     async def model(request: Request) -> Response:
         """Describe one of them."""
         name = request.path_params["name"] or service.model_name
-        if not (card := _cards(service).get(name)):
+        if not (card := _cards(service, request).get(name)):
             raise service.unknown_model(name)
         return json_response(card)
 

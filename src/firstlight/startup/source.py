@@ -133,9 +133,7 @@ class Finder:
     def _folder(self) -> tuple[Path, Config, None]:
         settings, folder = self._settings, _fetch_small(self._settings, self._place)
         if adapters.CONFIG in (names := self._place.names()):
-            if not any(
-                name.startswith(("model", "pytorch_model")) for name in wanted(names, ["*.safetensors", "*.bin"])
-            ):
+            if all(name.startswith(("adapter_", "new_embeddings")) for name in wanted(names, WEIGHT_FILES)):
                 raise adapters.given_as_model(settings.model, folder)
             self.notices.append("The adapter beside this model's weights is applied only if --lora-modules names it.")
         if settings.mmproj:
