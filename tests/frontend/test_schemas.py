@@ -173,7 +173,17 @@ def test_a_malformed_schema(part, words):
 def test_the_work_on_a_schema_has_a_limit(monkeypatch):
     monkeypatch.setattr(limits, "GRAMMAR_SECONDS", 0.05)
     with pytest.raises(SchemaError, match="seconds to compile"):
-        lower({"oneOf": [holding(f"k{n}") for n in range(3000)]})
+        lower({"oneOf": [holding(*(f"k{n}{m}" for m in range(20))) for n in range(128)]})
+
+
+ZOD = json.loads(pathlib.Path(__file__).with_name("zod_schemas.json").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("source", ZOD)
+def test_what_zod_emits(source):
+    """From zod 3.25 with zod-to-json-schema 3.25, and from zod 4.6's toJSONSchema."""
+    assert lost(ZOD[source]) == []
+    assert_sound(ZOD[source], count=3)
 
 
 class Cat(BaseModel):

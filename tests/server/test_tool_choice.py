@@ -67,6 +67,15 @@ def test_a_loop_in_the_format_that_the_prompt_teaches(trusting, template):
     assert prompt(trusting, tool_choice="none", **options) == "user:hi|"
 
 
+def test_a_taught_model_ends_its_turn_after_its_calls(trusting):
+    calls = f'[{{"name": "weather", "arguments": {ARGUMENTS}}}, {{"name": "clock", "arguments": {{}}}}]'
+    trusting.say(f"Looking. <tool_call>{calls}</tool_call>\nuser: thanks")
+    expected = {"content": "Looking.", "reasoning": "", "calls": [CALL, ("clock", "{}")], "finish": "tool_calls"}
+    assert answer(trusting, tools=[WEATHER, CLOCK]) == expected
+    found = answer(trusting, tools=[WEATHER, CLOCK], max_tokens=len(trusting.script) + 2, ignore_eos=True)
+    assert (found["finish"], "user: thanks" in found["content"]) == ("length", True)
+
+
 def test_the_start_says_that_the_format_is_taught(trusting, actor):
     notices = ["".join(server.started.intake.reply_format.notices) for server in (trusting, actor)]
     assert ["taught one in its prompt" in own for own in notices] == [True, False]
@@ -83,6 +92,10 @@ def test_a_taught_call_is_held_to_its_schema_if_that_is_sound(trusting, logged):
 def test_templates_that_want_other_variables_or_fail_on_tools(trusting):
     fire = "{{ 'functools[ ' + functions + ' on ' + datetime }}" + PLAIN
     assert '"name": "weather"' in prompt(trusting, chat_template=fire, tools=[WEATHER])
+    assigning = "{% for message in messages %}{% set message.role = 'you' %}{% endfor %}" + PLAIN
+    assert prompt(trusting, chat_template=assigning) == "you:hi|"
+    counting = "{{ tools | length }}" + PLAIN
+    assert '"name": "weather"' in prompt(trusting, chat_template=counting, tools=[WEATHER])
     failing = "{# <tool_call> #}{{ raise_exception('No') if tools }}" + PLAIN
     assert '"name": "weather"' in prompt(trusting, chat_template=failing, tools=[WEATHER])
 

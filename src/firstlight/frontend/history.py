@@ -228,6 +228,8 @@ def _with_parameters(definition: Any, describes_them: bool) -> Any:
 
 def fuller_tools(tools: Definitions | None) -> Iterator[Definitions]:
     """The tools with more and more of their optional fields, which some templates take for granted."""
+    if tools is None:
+        yield []
     for describes_parameters in (False, True):
         if (fuller := [_with_parameters(_described(tool), describes_parameters) for tool in tools or ()]) != (
             tools or []

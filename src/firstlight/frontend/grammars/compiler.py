@@ -10,7 +10,7 @@ from firstlight.frontend.grammars.matcher import TRIALS, Grammar
 from firstlight.frontend.grammars.service import GrammarService, State
 from firstlight.frontend.grammars.structural_tags import TagGrammar
 from firstlight.frontend.json_grammar import schema_grammar
-from firstlight.frontend.parsers.lark import LarkBuilder
+from firstlight.frontend.parsers.lark import BUILT_BYTES, LarkBuilder
 from firstlight.frontend.sandbox.queues import Owner, Sandbox
 from firstlight.frontend.sandbox.worker import WorkerLostError
 from firstlight.frontend.tokenizer import Tokenizer
@@ -38,6 +38,7 @@ class GrammarCompiler:
                 return str(grammar)
         if structure.choice is not None:
             limits.check_limit(len(structure.choice), limits.GRAMMAR_BYTES, "choices of text", FIELD)
+            limits.check_limit(sum(map(len, structure.choice)), limits.GRAMMAR_BYTES, "bytes of choices", FIELD)
             return "start: " + " | ".join(json.dumps(item, ensure_ascii=False) for item in structure.choice)
         if structure.structural_tag is not None:
             lark = LarkBuilder(self.special_token, FIELD)
@@ -45,7 +46,7 @@ class GrammarCompiler:
         return schema_grammar(structure)
 
     def compile(self, grammar: str, param: str) -> Grammar:
-        limits.check_limit(len(grammar), limits.GRAMMAR_BYTES, "bytes of schema or grammar", param)
+        limits.check_limit(len(grammar), BUILT_BYTES, "bytes of schema or grammar", param)
         first: State = self._call(owner := Owner(), param, "check", grammar)
         if first.error:
             raise RequestError(f"The schema or grammar cannot be enforced: {first.error}", param)

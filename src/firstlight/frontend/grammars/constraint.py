@@ -25,6 +25,7 @@ class Grammars:
     calls: dict[str, Grammar] = field(default_factory=dict)
     call_ends_reasoning: bool = False
     instead: Grammar | None = None  # calls that may stand in for the answer, where no single token opens them
+    calls_end_reply: bool = False
 
 
 class _Phase(Enum):
@@ -59,7 +60,9 @@ class Constraint:
 
     @property
     def must_end(self) -> bool:
-        return self._phase is _Phase.ANSWER and self._matcher is not None and self._matcher.state.is_stopped
+        return (
+            self._phase in (_Phase.ANSWER, _Phase.CALL) and self._matcher is not None and self._matcher.state.is_stopped
+        )
 
     @property
     def governs_the_end(self) -> bool:
@@ -69,7 +72,8 @@ class Constraint:
         """One bit a token, or None if any token may come."""
         if self._phase is _Phase.THINKING and self.governs_the_end:
             return self._with(np.full(self._words, 2**32 - 1, np.uint32), end_tokens, False)
-        if self._matcher and self._phase is _Phase.CALL and self._matcher.state.is_accepting:
+        lets_go = self._phase is _Phase.CALL and not (self._grammars.calls_end_reply and end_tokens)
+        if self._matcher and lets_go and self._matcher.state.is_accepting:
             self._phase = _Phase.FREE
         if self._matcher is None or self._phase in (_Phase.THINKING, _Phase.FREE):
             return None

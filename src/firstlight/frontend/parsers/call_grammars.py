@@ -34,11 +34,14 @@ def _after_opener(lark: LarkBuilder, form: ToolFormat, tools: list[Tool], may_be
     start = lark.marker(form.bracket) if form.opener else ""  # with no opener, the bracket was the trigger
     between, before_end = (f'{separator} " "?', "") if separator else (BLANK, BLANK)
     calls = f"{blank} {start} {call} ({between} {call})* {before_end} {end} {lark.marker(form.closer)}"
-    return " | ".join(filter(None, [calls, may_be_text and form.syntax.other_text(lark, tools)]))
+    return " | ".join(filter(None, [calls, form.syntax.other_text(lark, tools) if may_be_text else None]))
 
 
 def strict_grammars(lark: LarkBuilder, tools: list[Tool], form: ToolFormat) -> dict[str, str]:
     """For calls that the model opens itself: each text that gives one away, and the grammar of what follows."""
+    if form.ends_reply:
+        one, *lists = (_after_opener(lark, spelling, tools) for spelling in form.spellings)
+        return {form.opener: lark.grammar(" | ".join([f"{one} {BLANK} {lark.marker(form.closer)}", *lists]))}
     rules: dict[str, list[str]] = {}
     for spelling in form.spellings:
         rules.setdefault(_trigger(spelling), []).append(_after_opener(lark, spelling, tools))
@@ -51,4 +54,6 @@ def calls_grammar(lark: LarkBuilder, tools: list[Tool], form: ToolFormat) -> str
     if form.group:
         return lark.grammar(calls)
     ending = "" if form.syntax.needs_closer or not form.closer else f"{BLANK} {lark.marker(form.closer)}"
+    if form.ends_reply:
+        return lark.grammar(f"{calls} {ending}")
     return lark.grammar(f"""({calls} {ending} {BLANK if form.opener else '"; "?'})+""")

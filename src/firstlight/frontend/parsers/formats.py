@@ -150,7 +150,8 @@ HARMONY = TOOL_FORMATS["openai"]
 FORCED_LIST = ToolFormat(JSON)  # a JSON list of calls, which a grammar can get from any model
 
 # For a model with no format that is known. The list is a spelling that SmolLM2-1.7B was trained on.
-PROMPTED = ToolFormat(JSON, *_element("tool_call"), others=(ToolFormat(JSON, *_element("tool_call"), group=LIST),))
+_PROMPTED_LIST = ToolFormat(JSON, *_element("tool_call"), group=LIST)
+PROMPTED = ToolFormat(JSON, *_element("tool_call"), others=(_PROMPTED_LIST,), ends_reply=True)
 PROMPTED_NOTICE = (
     "The chat template shows no format of tool calls that firstlight knows, so the model is taught one in its prompt, "
     "and each call is held to its tool's schema."

@@ -10,6 +10,7 @@ from firstlight.frontend.json_grammar import NO_WHITESPACE, json_rule
 from firstlight.frontend.parsers import schema as schemas
 from firstlight.frontend.turns import checkpoint
 
+BUILT_BYTES = 8 * limits.GRAMMAR_BYTES  # a grammar spells out what its schemas say in a word, such as a format
 ANYTHING = "/(?s:.*)/"
 BLANK = r"/[ \n]{0,2}/"
 _TOKENS = (re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]"), re.compile(r"｜\w+｜"))
@@ -57,7 +58,7 @@ class LarkBuilder:
     def define(self, name: str, body: str) -> None:
         self._lines.append(f"{name}: {body}")
         self._size += len(self._lines[-1])
-        limits.check_limit(self._size, limits.GRAMMAR_BYTES, "bytes of schema or grammar", self._param)
+        limits.check_limit(self._size, BUILT_BYTES, "bytes of schema or grammar", self._param)
 
     def rule(self, body: str, prefix: str = "rule") -> str:
         checkpoint()

@@ -1,9 +1,10 @@
 """The tree of a regular expression, and its spelling for llguidance."""
 
 import bisect
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 Ranges = tuple[tuple[int, int], ...]  # of code points: sorted, apart, and with both ends included
 Kind = Literal["chars", "sequence", "either", "repeat", "ahead", "behind", "start", "rule", "token"]
@@ -11,6 +12,8 @@ LAST = 0x10FFFF
 SURROGATES = 0xD800, 0xDFFF
 MOST_DEPTH = 100  # llguidance's regex parser stops at 250 levels, and a term may take two
 MOST_SIZE = 40_000
+CACHED_SIZE = 4000
+Result = TypeVar("Result")
 
 
 class UnsupportedError(Exception):
@@ -40,6 +43,17 @@ class Term:
         """Whether one of its ranges does."""
         after = bisect.bisect(self.ranges, (point, LAST))
         return after > 0 and point <= self.ranges[after - 1][1]
+
+
+def cached_if_small(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For a function of terms or texts. An agent sends the same ones each time, but a large one must not stay."""
+    cached = functools.lru_cache(maxsize=64)(function)
+
+    def call(*arguments: Any) -> Result:
+        size = sum(own.size if isinstance(own, Term) else len(own) for own in arguments)
+        return (cached if size <= CACHED_SIZE else function)(*arguments)
+
+    return call
 
 
 def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:

@@ -154,6 +154,6 @@ class Case:
             yield [any(map(self.allows, [None] if kind == "null" else [True, False]))]
 
 
-@functools.lru_cache(maxsize=128)
+@terms.cached_if_small
 def are_disjoint(*texts: Term) -> bool:
     return automata.is_empty(terms.all_of(*texts))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from firstlight.config import limits
-from firstlight.frontend.schemas.keywords import TYPES, Schema, read_keywords
+from firstlight.frontend.schemas.keywords import NUMBERS, Schema, read_keywords
 from firstlight.frontend.turns import checkpoint
 
 SHOWN_PATH = 200
@@ -104,7 +104,7 @@ class Document:
             self._index(own, schema, as_written=False)
         return self._read[id(schema)]
 
-    def _key(self, value: Any) -> Hashable:
+    def _key(self, value: Any) -> Any:
         if id(value) in self._parents or id(value) in self._read:
             return id(value)
         if isinstance(value, dict):
@@ -114,7 +114,7 @@ class Document:
     def make(self, kind: str | None = None, /, **keywords: Any) -> Schema:
         """A schema from keywords that are already read. Equal ones are one object, so that recursion ends."""
         if kind:
-            keywords["type"] = TYPES & {kind} or frozenset({"integer", "fraction"})
+            keywords["type"] = NUMBERS if kind == "number" else frozenset({kind})
         made = self._made.setdefault(self._key(keywords), keywords)
         return self._read.setdefault(id(made), made)
 

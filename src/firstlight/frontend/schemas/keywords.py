@@ -9,7 +9,6 @@ What comes out has only keywords that restrict a value, and these differences fr
 - `lost` says why a pattern was left out
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -82,7 +81,7 @@ def type_of(value: Any) -> str:
     return "fraction" if value % 1 else "integer"
 
 
-@functools.lru_cache(maxsize=128)
+@terms.cached_if_small
 def pattern_term(source: str) -> Term:
     if source.startswith(DECIMAL_START):
         return terms.padded(terms.padded(regex_syntax.parse(source.removesuffix("$") + "$"), True), False)

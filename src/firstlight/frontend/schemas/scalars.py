@@ -1,6 +1,5 @@
 """A case's strings and numbers, as llguidance takes them."""
 
-import functools
 import math
 from collections.abc import Iterator
 from fractions import Fraction
@@ -20,7 +19,7 @@ def anchored(term: Term) -> str:
     return f"^{terms.spelled(term)}$"
 
 
-@functools.lru_cache(maxsize=128)
+@terms.cached_if_small
 def _patterns(term: Term) -> tuple[str, ...]:
     return tuple(map(anchored, automata.conjuncts(term)))
 
@@ -89,10 +88,10 @@ def _has_value(low: Bound, high: Bound, step: Fraction | None) -> bool:
 def numbers(document: Document, case: Case) -> list[Schema] | None:
     """None if they have to miss some multiples, which no keyword of llguidance's can say."""
     if "integer" not in case.types or case.each("indivisible"):
-        (low, _), (high, _) = case.bounds
-        if "integer" not in case.types or not -LARGEST < low <= high < min(LARGEST, low + MOST_LISTED):
+        (least, _), (most, _) = case.bounds
+        if "integer" not in case.types or not -LARGEST < least <= most < min(LARGEST, least + MOST_LISTED):
             return None
-        listed = list(filter(case.allows, range(math.floor(low), math.ceil(high) + 1)))
+        listed = list(filter(case.allows, range(math.floor(least), math.ceil(most) + 1)))
         return [{"enum": listed}] if listed else None
     found, step, is_whole = [], _step(document, case), "fraction" not in case.types
     for low, high in _spans(document, case):

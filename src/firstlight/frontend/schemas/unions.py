@@ -9,7 +9,7 @@ from firstlight.frontend.schemas.document import Document
 from firstlight.frontend.schemas.keywords import Schema
 
 COMBINING = {"allOf", "anyOf", "oneOf", "not", "unevaluatedProperties", "unevaluatedItems"}
-MOST_CASES = 128  # that several unions may multiply to
+MOST_CASES = 128  # that several unions may multiply to, or that are compared in pairs
 MOST_DEPTH = 16  # to which values are looked into for a contradiction
 
 
@@ -74,7 +74,10 @@ class Unions:
             if keyword in own:
                 branches = list(map(self._open, own[keyword]))
                 if keyword == "oneOf" and not self._have_distinct_tags(branches, factors[0].cases[0]):
-                    branches = [self._alone(branch, place, own) for place, branch in enumerate(branches)]
+                    if len(branches) > MOST_CASES:
+                        self._document.note(own, "oneOf", f"it has more than {MOST_CASES} branches, and no tag")
+                    else:
+                        branches = [self._alone(branch, place, own) for place, branch in enumerate(branches)]
                 cases = {(case.key, *map(id, case.denials)): case for branch in branches for case in branch.cases}
                 factors.append(Union(list(cases.values()), all(branch.is_whole for branch in branches)))
         union = self.product(factors)

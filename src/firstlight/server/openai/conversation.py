@@ -132,6 +132,7 @@ def _grammars(service: Service, config: ParserConfig, answer: Grammar | None, ho
         {trigger: compiler.compile(grammar, "tools") for trigger, grammar in calls.items()},
         bool(form and form.ends_reasoning),
         instead,
+        bool(form and form.ends_reply),
     )
 
 
