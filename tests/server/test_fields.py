@@ -17,7 +17,17 @@ from firstlight.engine.async_engine import OutputStream
 from firstlight.server import parsing
 from support import checkpoints
 from support.chats import CHAT, COMPLETE, HELLO
-from support.fields import CHAT_FIELDS, COMPLETION_FIELDS, HONOURED, NO_BEARING, REFUSED, SAMPLING_KEYWORDS
+from support.fields import (
+    CHAT_FIELDS,
+    COMPLETION_FIELDS,
+    HONOURED,
+    NO_BEARING,
+    REFUSED,
+    SAMPLING_KEYWORDS,
+    SAYS_A,
+    TEXT,
+    THINKS_ON,
+)
 from support.scripted import scripted
 
 FIELDS = {
@@ -72,10 +82,8 @@ def cases(table):
 
 
 def test_every_field_has_one_verdict():
-    judged = sorted(
-        [*HONOURED, *REFUSED, *NO_BEARING, "stream_interval", "sampling_seed"]
-    )  # those two are tested below
-    assert judged == sorted(FIELDS[CHAT] | FIELDS[COMPLETE])
+    tested_below = ["stream_interval", "sampling_seed"]
+    assert sorted([*HONOURED, *REFUSED, *NO_BEARING, *tested_below]) == sorted(FIELDS[CHAT] | FIELDS[COMPLETE])
 
 
 @pytest.mark.parametrize(("path", "name"), cases(HONOURED))
@@ -140,6 +148,34 @@ def test_another_servers_spelling_means_the_same(client, path, foreign, own):
     assert reply(client, path, **foreign) == reply(client, path, **own)
 
 
+@pytest.mark.parametrize(
+    ("foreign", "own"),
+    [
+        ({"reasoning": {"enable": False}}, {"enable_thinking": False}),
+        ({"reasoning": {"reasoning_effort": "none"}}, {"reasoning_effort": "none"}),
+        ({"think": "none"}, {"reasoning_effort": "none"}),
+        ({"reasoning": {"max_tokens": 1}} | THINKS_ON, {"thinking_token_budget": 1} | THINKS_ON),
+        ({"thinking": {"budget_tokens": 1}} | THINKS_ON, {"thinking_token_budget": 1} | THINKS_ON),
+        ({"reasoning": {"exclude": True}} | THINKS_ON, {"include_reasoning": False} | THINKS_ON),
+        ({"thinking": {"display": "omitted"}} | THINKS_ON, {"include_reasoning": False} | THINKS_ON),
+    ],
+)
+def test_each_way_to_set_reasoning_means_the_same(client, foreign, own):
+    def outcome(fields):
+        found = reply(client, CHAT, fields | SAYS_A | TEXT)
+        return found["prompt_text"], found["choices"]
+
+    assert outcome(foreign) == outcome(own) != outcome(THINKS_ON if "messages" in own else {})
+
+
+def test_an_unknown_setting_of_reasoning_is_logged(client):
+    with mock.patch.object(parsing, "_once", OnceLog()), mock.patch.object(log, "warning") as warn:
+        reply(client, CHAT, reasoning={"efort": "low", "exclude": False})
+    assert [call.args[1] for call in warn.call_args_list] == [
+        "A request had the field 'reasoning.efort', which has no effect."
+    ]
+
+
 def test_n_predict_of_minus_one_fills_the_context(client):
     found = reply(client, COMPLETE, prompt="x" * 990, max_tokens=None, n_predict=-1, ignore_eos=True)
     assert found["usage"]["total_tokens"] == 1024
@@ -154,6 +190,8 @@ def test_n_predict_of_minus_one_fills_the_context(client):
         (COMPLETE, {"tools": [{}]}, "tools"),
         (COMPLETE, {"request_id": "a\nb"}, "request_id"),
         (CHAT, {"think": False, "chat_template_kwargs": {"enable_thinking": True}}, "think"),
+        (CHAT, {"reasoning": {"enabled": "no"}}, "reasoning"),
+        (CHAT, {"cache_prompt": "false"}, "cache_prompt"),
         (CHAT, {"thinking": {"type": "deep"}}, "thinking"),
         ("/tokenize", {"messages": HELLO, "mm_processor_kwargs": {"a": 1}}, "mm_processor_kwargs"),
     ],

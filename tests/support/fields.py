@@ -25,8 +25,14 @@ _LLAMA_CPP = """verbose timings_per_token cache_prompt return_tokens return_prog
     reasoning_budget_message samplers id_slot logit_bias_type tfs_z"""
 _SGLANG = """regex ebnf no_stop_trim stop_regex lora_path session_params separate_reasoning stream_reasoning rid
     extra_key custom_logit_processor custom_params return_hidden_states return_routed_experts max_new_tokens
-    min_new_tokens sampling_seed"""
-_OLLAMA = "options format num_predict keep_alive num_ctx raw template system images context"
+    min_new_tokens sampling_seed watermark input_ids task images_config video_config max_dynamic_patch
+    min_dynamic_patch use_audio_in_video return_meta_info return_sampling_mask sampling_logprobs_mode
+    return_flat_raw_output_top_logprobs return_flat_raw_top_logprobs_b64 return_cached_tokens_details
+    return_spec_tokens_details return_prompt_token_ids return_input_ids_in_sglext return_output_ids_in_sglext
+    routed_experts_start_len custom_labels bootstrap_host bootstrap_port bootstrap_room data_parallel_rank
+    routed_dp_rank disagg_prefill_dp_rank disagg_local_prefill"""
+_OLLAMA = """options format num_predict keep_alive raw template system images context truncate shift
+    _debug_render_only num_keep num_ctx num_batch num_gpu main_gpu use_mmap num_thread draft_num_predict"""
 _CHAT = """messages top_logprobs tools tool_choice reasoning_effort include_reasoning parallel_tool_calls
     documents add_generation_prompt continue_final_message chat_template chat_template_kwargs media_io_kwargs
     mm_processor_kwargs return_prompt_text think thinking reasoning enable_thinking thinking_budget"""
@@ -151,6 +157,15 @@ REFUSED = {
     **dict.fromkeys(("xtc_probability", "dynatemp_range", "dry_multiplier"), (0.5, 0.0)),
     **dict.fromkeys(("typical_p", "tfs_z"), (0.5, 1.0)),
     **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms"), (1, -1)),
+    **dict.fromkeys(("return_meta_info", "return_sampling_mask", "return_flat_raw_output_top_logprobs"), (True, False)),
+    **dict.fromkeys(("return_cached_tokens_details", "return_spec_tokens_details"), (True, False)),
+    **dict.fromkeys(("return_prompt_token_ids", "use_audio_in_video", "_debug_render_only"), (True, False)),
+    **dict.fromkeys(("return_input_ids_in_sglext", "return_output_ids_in_sglext"), (True, False)),
+    **dict.fromkeys(("images_config", "video_config"), ({"a": 1}, {})),
+    **dict.fromkeys(("max_dynamic_patch", "min_dynamic_patch", "bootstrap_port", "bootstrap_room"), (2, None)),
+    **dict.fromkeys(("task", "sampling_logprobs_mode", "bootstrap_host"), ("a", None)),
+    "input_ids": ([LETTER_A], None),
+    "watermark": ({"key": 1}, {"enabled": False}),
     "model": ("other", "m"),
     "chat_template": ("{{ messages }}", None),
     "min_keep": (5, 1),
@@ -169,6 +184,11 @@ NO_BEARING = {
     **dict.fromkeys(("routed_experts_prompt_start", "sse_ping_interval", "n_keep", "n_discard", "n_cache_reuse"), 3),
     **dict.fromkeys(("id_slot", "num_ctx", "keep_alive", "dry_allowed_length", "dry_penalty_last_n"), 3),
     **dict.fromkeys(("xtc_threshold", "dynatemp_exponent", "mirostat_tau", "mirostat_eta", "adaptive_decay"), 0.3),
+    **dict.fromkeys(("truncate", "shift", "use_mmap", "return_flat_raw_top_logprobs_b64"), True),
+    **dict.fromkeys(("num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "draft_num_predict"), 3),
+    **dict.fromkeys(("routed_experts_start_len", "data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"), 1),
+    "disagg_local_prefill": True,
+    "custom_labels": {"a": "b"},
     "dry_base": 2,
     "dry_sequence_breakers": ["\n"],
     "grammar_triggers": [{"type": 1, "value": "a"}],

@@ -75,7 +75,7 @@ VERDICTS = (
         """mirostat_tau mirostat_eta dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
         xtc_threshold dynatemp_exponent adaptive_decay grammar_triggers"""
     )
-    # These steer the server's own work. A prompt is never cut unasked, so there is nothing for n_keep to keep.
+    # These steer that server's own work. No prompt is cut unasked here, so n_keep has nothing to keep.
     | without_bearing(
         """n_keep n_discard n_cache_reuse id_slot backend_sampling reasoning_control
         verbose timings_per_token return_progress return_tokens sse_ping_interval"""
@@ -83,12 +83,30 @@ VERDICTS = (
     # SGLang
     | refused("stop_regex", "use stop")
     | refused("custom_logit_processor custom_params", "firstlight runs no plug-ins")
-    | refused("return_hidden_states return_routed_experts", "a reply holds only tokens and their logprobs")
+    | refused(
+        """return_hidden_states return_routed_experts return_meta_info return_sampling_mask sampling_logprobs_mode
+        return_flat_raw_output_top_logprobs return_cached_tokens_details return_spec_tokens_details""",
+        "a reply holds only tokens, their logprobs and their usage",
+    )
+    | refused("return_prompt_token_ids return_input_ids_in_sglext return_output_ids_in_sglext", "use return_token_ids")
     | refused("session_params", "send the whole conversation")
-    | without_bearing("rid")
+    | refused("input_ids", "send token ids as the prompt of /v1/completions")
+    | refused("task", "give the template its variables in chat_template_kwargs")
+    | refused("watermark", "firstlight has no watermark", {}, {"enabled": False})
+    | refused("images_config max_dynamic_patch min_dynamic_patch", "the server's --mm-processor-kwargs sizes pictures")
+    | refused("video_config use_audio_in_video", "this server takes no video")
+    | refused("bootstrap_host bootstrap_port bootstrap_room", "firstlight does not transfer caches")
+    | without_bearing(
+        """rid custom_labels routed_experts_start_len return_flat_raw_top_logprobs_b64
+        data_parallel_rank routed_dp_rank disagg_prefill_dp_rank disagg_local_prefill"""
+    )
     # Ollama
     | refused("raw template system images context", "put it in the prompt or the messages")
-    | without_bearing("keep_alive num_ctx num_keep num_batch num_gpu num_thread main_gpu use_mmap")
+    | refused("_debug_render_only", "use /tokenize, or return_prompt_text")
+    # A prompt that is too long gets a 400 whatever truncate and shift say, so no answer hides a cut.
+    | without_bearing(
+        "keep_alive truncate shift num_ctx num_keep num_batch num_gpu num_thread main_gpu use_mmap draft_num_predict"
+    )
 )
 COMPLETION_VERDICTS = (
     VERDICTS
@@ -102,6 +120,7 @@ COMPLETION_VERDICTS = (
 
 
 def _put(fields: Json, name: str, value: Any, source: str) -> None:
+    """Sets a field to what the request said under the name `source`, unless it says otherwise elsewhere."""
     if value is None:
         return
     if fields.get(name) not in (None, value):
@@ -109,16 +128,22 @@ def _put(fields: Json, name: str, value: Any, source: str) -> None:
     fields[name] = value
 
 
-def _object(fields: Json, name: str) -> Json:
-    """Takes it out of the fields."""
+def _pop_object(fields: Json, name: str) -> Json:
     if not isinstance(found := fields.pop(name, None), (dict, type(None))):
         raise RequestError(f"{name} must be an object.", name)
     return dict(found or {})
 
 
+def _switch(value: Any, source: str) -> bool | None:
+    if not isinstance(value, (bool, type(None))):
+        raise RequestError(f"{source} must be true or false.", source.partition(".")[0])
+    return value
+
+
 def respelled(given: Json) -> Json:
+    """The same request, with vLLM's names for other servers' fields."""
     fields = dict(given)
-    for name, value in _object(fields, "options").items():  # Ollama's
+    for name, value in _pop_object(fields, "options").items():  # Ollama's
         _put(fields, name, value, "options")
     for alias, name in ALIASES.items():
         value = fields.pop(alias, None)
@@ -128,30 +153,36 @@ def respelled(given: Json) -> Json:
             _put(fields, name, {"type": "object"}, alias)
         elif value != "":
             _put(fields, name, value, alias)
-    if (caches := fields.pop("cache_prompt", None)) is not None:
+    if (caches := _switch(fields.pop("cache_prompt", None), "cache_prompt")) is not None:
         _put(fields, "skip_reading_prefix_cache", not caches, "cache_prompt")
     return fields
 
 
 def respelled_chat(given: Json) -> Json:
-    """Every server has its own switch for reasoning."""
+    """Also gathers each server's own way to set reasoning."""
     fields = respelled(given)
-    reasoning, thinking, think = _object(fields, "reasoning"), _object(fields, "thinking"), fields.pop("think", None)
-    if (kind := thinking.get("type")) not in (None, "enabled", "adaptive", "disabled"):
+    reasoning, thinking = _pop_object(fields, "reasoning"), _pop_object(fields, "thinking")
+    think, variables = fields.pop("think", None), _pop_object(fields, "chat_template_kwargs")
+    if isinstance(think, str):  # Ollama's is an effort or a switch
+        _put(fields, "reasoning_effort", think, "think")
+        think = None
+    if (kind := thinking.pop("type", None)) not in (None, "enabled", "adaptive", "disabled"):
         raise RequestError("The type of thinking must be enabled, adaptive or disabled.", "thinking")
-    _put(fields, "reasoning_effort", reasoning.get("effort"), "reasoning")
-    _put(fields, "reasoning_effort", think if isinstance(think, str) else None, "think")
-    _put(fields, "thinking_token_budget", reasoning.get("max_tokens"), "reasoning")
-    _put(fields, "thinking_token_budget", thinking.get("budget_tokens"), "thinking")
-    _put(fields, "include_reasoning", False if reasoning.get("exclude") else None, "reasoning")
-    variables = _object(fields, "chat_template_kwargs")
+    for key in ("effort", "reasoning_effort"):
+        _put(fields, "reasoning_effort", reasoning.pop(key, None), "reasoning")
+    _put(fields, "thinking_token_budget", reasoning.pop("max_tokens", None), "reasoning")
+    _put(fields, "thinking_token_budget", thinking.pop("budget_tokens", None), "thinking")
+    if _switch(reasoning.pop("exclude", None), "reasoning.exclude") or thinking.pop("display", None) == "omitted":
+        _put(fields, "include_reasoning", False, "reasoning")
     for source, switch in {
         "enable_thinking": fields.pop("enable_thinking", None),
-        "think": None if isinstance(think, str) else think,
-        "reasoning": reasoning.get("enabled"),
+        "think": think,
+        "reasoning.enabled": reasoning.pop("enabled", None),
+        "reasoning.enable": reasoning.pop("enable", None),
         "thinking": kind and kind != "disabled",
     }.items():
-        if not isinstance(switch, (bool, type(None))):
-            raise RequestError(f"{source} must switch reasoning with true or false.", source)
-        _put(variables, "enable_thinking", switch, source)
+        _put(variables, "enable_thinking", _switch(switch, source), source.partition(".")[0])
+    # What is left of the two objects is logged, like any unknown field.
+    fields |= {f"reasoning.{key}": value for key, value in reasoning.items()}
+    fields |= {f"thinking.{key}": value for key, value in thinking.items()}
     return fields | {"chat_template_kwargs": variables or None}
