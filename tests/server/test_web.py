@@ -1,5 +1,6 @@
 """The page's files, /about and /openapi.json, with no browser. tests/page/ has the page at work."""
 
+import functools
 import re
 from urllib.parse import urljoin
 
@@ -11,17 +12,24 @@ from firstlight.server.app import build_routes
 from firstlight.server.posts import POSTS
 from firstlight.server.service import Service
 from firstlight.server.web.files import FILES
+from firstlight.server.web.reply_shapes import SHAPES
 from firstlight.startup.report import plan_table
+from support import retrieval
 from support.chats import CHAT, HELLO
 from support.scripted import scripted
 
 KEY, TOKEN = "key-of-the-test", "hf_token_of_the_test"
 WITH_KEY = {"Authorization": f"Bearer {KEY}"}
+POOLING_BODIES = {
+    **{path: {"input": ["heron"]} for path in ["/v1/embeddings", "/classify"]},
+    **{path: {"queries": "heron", "documents": ["tide"]} for path in ["/score", "/v1/score"]},
+    **{path: {"query": "heron", "documents": ["tide"]} for path in ["/rerank", "/v1/rerank", "/v2/rerank"]},
+}
 
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with scripted(tiny, api_key=KEY, hf_token=TOKEN, root_path="/llm", max_model_len=256) as running:
+    with scripted(tiny, api_key=KEY, hf_token=TOKEN, root_path="/llm", max_model_len=512) as running:
         yield running
 
 
@@ -77,7 +85,7 @@ def test_about_has_the_plan_of_the_start_and_no_secret(server):
     reply = server.get("/about", headers=WITH_KEY)
     about, logged = reply.json(), plan_table(server.started.plan).splitlines()[1:]
     assert [" ".join(row).split() for row in about["plan"]] == [line.split() for line in logged]
-    expected = {"model": "m", "context": 256, "max_pictures": 0, "reasons": True, "pooling": None, "defaults": STEADY}
+    expected = {"model": "m", "context": 512, "max_pictures": 0, "reasons": True, "pooling": None, "defaults": STEADY}
     assert {name: about[name] for name in expected} == expected
     assert KEY not in reply.text
     assert TOKEN not in reply.text
@@ -122,3 +130,47 @@ def test_the_described_schemas_fit_real_requests_and_errors(server, described):
         assert chat.is_valid(body) == reply.is_success == (body is good) != error.is_valid(reply.json())
     error.validate(server.post("/v1/messages", {}, headers=WITH_KEY).json())
     error.validate(server.get("/load").json())
+
+
+def check_reply(server, described, route, body=None, **parameters):
+    """The reply fits its schema, which an empty object does not."""
+    method, path = route.split()
+    send = server.get if method == "GET" else functools.partial(server.post, body=body)
+    reply = send(path.format(**parameters), headers=WITH_KEY).json()
+    schema = described["paths"][path][method.lower()]["responses"]["200"]["content"]["application/json"]["schema"]
+    jsonschema.validate(reply, schema)
+    assert not jsonschema.Draft202012Validator(schema).is_valid({})
+    return reply
+
+
+def test_the_described_schemas_fit_real_replies(server, described):
+    check = functools.partial(check_reply, server, described)
+    server.say('<think>a</think>b<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>')
+    tool = {"type": "function", "name": "f", "parameters": {"type": "object"}}
+    chat = {"messages": HELLO, "tools": [{"type": "function", "function": tool}], "logprobs": True}
+    message = {"messages": HELLO, "max_tokens": 99, "tools": [{"name": "f", "input_schema": {"type": "object"}}]}
+    bodies = {
+        "/v1/completions": {"prompt": "a", "return_token_ids": True},
+        CHAT: chat,
+        f"{CHAT}/batch": {"messages": [HELLO]},
+        **{path: {"input": "a", "tools": [tool]} for path in ["/v1/responses", "/v1/responses/input_tokens"]},
+        **dict.fromkeys(["/v1/messages", "/v1/messages/count_tokens"], message),
+        "/tokenize": {"prompt": "a", "return_token_strs": True},
+        "/detokenize": {"tokens": [70]},
+    }
+    replies = {path: check(f"POST {path}", body) for path, body in bodies.items()}
+    assert replies[CHAT]["choices"][0]["message"]["tool_calls"]
+    assert {f"POST {path}" for path in [*bodies, *POOLING_BODIES]} == {route for route in SHAPES if "POST" in route}
+    for route in (route for route in SHAPES if "GET" in route):
+        check(route, name="m", response_id=replies["/v1/responses"]["id"])
+
+
+@pytest.mark.slow
+def test_the_described_schemas_fit_the_replies_of_models_that_pool(described, tmp_path):
+    for write, paths in (
+        (retrieval.write_embedder, set(POOLING_BODIES) - {"/classify"}),
+        (lambda folder: retrieval.write_classifier(folder, "bird", "plant"), {"/classify"}),
+    ):
+        with scripted(write(tmp_path / str(len(paths)))) as server:
+            for path in paths:
+                check_reply(server, described, f"POST {path}", POOLING_BODIES[path])

@@ -9,6 +9,7 @@ from starlette.routing import Route
 
 from firstlight.server.endpoint import Post
 from firstlight.server.replies import Json
+from firstlight.server.web.reply_shapes import SHAPES, schema_of
 from firstlight.version import __version__
 
 REFERENCE = "#/components/schemas/{name}"
@@ -17,7 +18,6 @@ KEYS = {
     "header": {"type": "apiKey", "in": "header", "name": "X-Api-Key", "description": "The same key."},
 }
 STREAM = {"type": "string", "description": "Server-sent events, if `stream` is true. A later error is one of them."}
-OBJECT = {"application/json": {"schema": {"type": "object"}}}
 # The routes whose reply is not JSON.
 CONTENT: dict[str, Json] = {
     "/": {"text/html": {}},
@@ -49,7 +49,7 @@ def _json(schema: Json) -> Json:
 def _operation(route: Route, method: str, post: Post | None, bodies: Mapping[object, Json]) -> Json:
     text = post.summary if post else inspect.getdoc(route.endpoint) or ""
     summary, _, description = text.partition("\n\n")
-    content = CONTENT.get(route.path, OBJECT)
+    content = CONTENT.get(route.path, _json(schema_of(SHAPES.get(f"{method.upper()} {route.path_format}", Json))))
     # The routes that count a request's tokens take its body, but never stream.
     if post and "stream" in post.body.__struct_fields__ and not route.path.endswith("_tokens"):
         content = content | {"text/event-stream": {"schema": STREAM}}
