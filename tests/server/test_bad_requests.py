@@ -120,5 +120,16 @@ def test_a_tiny_temperature_is_greedy(actor):
     assert tiny["choices"] == zero["choices"]
 
 
-def test_unknown_routes_and_methods(actor):
-    assert [actor.get(path).json()["error"]["code"] for path in ("/v2/other", COMPLETE)] == [404, 405]
+@pytest.mark.parametrize(
+    ("path", "status", "advice"),
+    [
+        ("/v2/other", 404, "/openapi.json lists the routes."),
+        (COMPLETE, 405, "This route takes POST."),
+        ("/chat/completions", 404, "Add /v1 to the client's base URL."),
+        ("/v1/v1/messages", 404, "Take /v1 off the client's base URL"),
+    ],
+)
+def test_unknown_routes_and_methods(actor, path, status, advice):
+    error = actor.get(path).json()["error"]
+    assert error["code"] == status
+    assert advice in error["message"]

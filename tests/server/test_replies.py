@@ -215,9 +215,15 @@ def test_routes_answer_with_and_without_the_root_path(prefixed):
 
 
 @pytest.mark.slow
-def test_a_root_path_with_which_routes_begin(tiny):
-    with scripted(tiny, root_path="/v1") as server:
-        assert [server.get(path).status_code for path in ("/v1/models", "/v1/v1/models", "/health")] == [200] * 3
+@pytest.mark.parametrize("given", ["/v1", "/tokenize", "/page", "llm/", "/"])
+def test_a_root_path_like_a_route_or_with_odd_slashes(tiny, given):
+    with scripted(tiny, root_path=given, api_key="k") as server:
+        for prefix in ("", f"/{given.strip('/')}".rstrip("/")):
+            for path in ("/", "/page/main.js", "/health"):
+                assert server.get(prefix + path).status_code == 200, prefix + path
+            assert server.get(f"{prefix}/v1/models").status_code == 401
+            assert server.get(f"{prefix}/v1/models", headers={"X-Api-Key": "k"}).status_code == 200
+            assert server.post(f"{prefix}/tokenize", {"prompt": "a"}, headers={"X-Api-Key": "k"}).json()["count"] == 1
 
 
 def test_minus_one_asks_for_the_whole_vocabulary_where_that_is_allowed(actor, prefixed):
@@ -255,6 +261,13 @@ def test_metrics_of_requests_sources_and_rejections(prefixed):
     }
     after = read()
     assert {name: after[name] - before[name] for name in expected} == expected
+
+
+def test_metrics_give_the_size_of_the_cache(actor):
+    families = {family.name: family for family in text_string_to_metric_families(actor.get("/metrics").text)}
+    labels = families["vllm:cache_config_info"].samples[0].labels
+    tokens = int(labels["block_size"]) * int(labels["num_gpu_blocks"])
+    assert (int(labels["kv_cache_size_tokens"]), float(labels["kv_cache_max_concurrency"])) == (tokens, tokens / 1024)
 
 
 def test_a_reply_has_its_timings_where_the_server_is_asked_to_add_them(actor, prefixed):

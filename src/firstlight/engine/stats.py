@@ -8,30 +8,8 @@ from weakref import WeakKeyDictionary
 from firstlight.frontend.request import Request
 from firstlight.scheduler.sequence import Sequence
 
-SECONDS = (
-    0.001,
-    0.005,
-    0.01,
-    0.02,
-    0.04,
-    0.06,
-    0.08,
-    0.1,
-    0.25,
-    0.5,
-    0.75,
-    1,
-    2.5,
-    5,
-    7.5,
-    10,
-    20,
-    40,
-    80,
-    160,
-    640,
-    2560,
-)
+_SUBSECOND = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75)
+SECONDS = (*_SUBSECOND, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
 TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 HISTOGRAMS = {
     SECONDS: (

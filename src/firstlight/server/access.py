@@ -23,10 +23,10 @@ def _digest(key: bytes) -> bytes:
 class RequireKey:
     """Guards every path but the open ones, so that a new route is guarded from the start."""
 
-    def __init__(self, app: ASGIApp, keys: tuple[str, ...], root_path: str, also_open: Iterable[str] = ()) -> None:
+    def __init__(self, app: ASGIApp, keys: tuple[str, ...], prefix: str, also_open: Iterable[str] = ()) -> None:
         self._app = app
         self._digests = [_digest(key.encode()) for key in keys]
-        self._open = {root_path.rstrip("/") + path for path in (*OPEN_PATHS, *also_open)}
+        self._open = {prefix + path for path in (*OPEN_PATHS, *also_open)}
         self._open |= {path.removesuffix("/") for path in self._open}  # the bare prefix is sent on to PREFIX/
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, cast
 
 import msgspec
 from starlette.datastructures import Headers
@@ -41,13 +41,14 @@ class Exchange(Protocol):
 
     def reply(self, deltas: list[Delta]) -> Json: ...
 
+
+class StreamingExchange(Exchange, Protocol):
+    """What an exchange also has if its `streams` can be true."""
+
     def events(self, delta: Delta) -> Iterable[bytes]: ...
 
     def last_events(self, error: Exception | None) -> Iterable[bytes]: ...
 
-
-@runtime_checkable
-class KeepsAlive(Protocol):
     def keep_alive(self) -> bytes:
         """What a stream sends to show that it is still there."""
 
@@ -177,7 +178,7 @@ class Endpoint:
             else:
                 with service.async_engine.submit(exchange.requests) as outputs, service.traced(scope, outputs):
                     if exchange.streams:
-                        await self._stream(exchange, outputs, send)
+                        await self._stream(cast(StreamingExchange, exchange), outputs, send)
                         return
                     content = await _whole(service, exchange, outputs)
             del exchange
@@ -191,13 +192,13 @@ class Endpoint:
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _send_body(send, content, is_last=True)
 
-    async def _stream(self, exchange: Exchange, outputs: OutputStream, send: Send) -> None:
+    async def _stream(self, exchange: StreamingExchange, outputs: OutputStream, send: Send) -> None:
         spoke, speaking = time.monotonic(), asyncio.Lock()
 
         def joined(delta: Delta) -> bytes:
             return b"".join(exchange.events(delta))
 
-        async def break_silences(exchange: KeepsAlive) -> None:
+        async def break_silences() -> None:
             nonlocal spoke
             while True:
                 await asyncio.sleep(spoke + KEEP_ALIVE_SECONDS - time.monotonic())
@@ -208,7 +209,7 @@ class Endpoint:
 
         await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
         failure, due = None, 0.0
-        keeping = asyncio.create_task(break_silences(exchange)) if isinstance(exchange, KeepsAlive) else None
+        keeping = asyncio.create_task(break_silences())
         try:
             async for delta in outputs:
                 async with speaking:
@@ -221,6 +222,5 @@ class Endpoint:
         except Exception as error:
             failure = error
         finally:
-            if keeping:
-                keeping.cancel()
+            keeping.cancel()
         await _send_body(send, b"".join(exchange.last_events(failure)), is_last=True)

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from firstlight.engine.core import Engine
 from firstlight.engine.readings import counters, gauges, split_counters, split_gauges
 from firstlight.ir.state import BLOCK_TOKENS
+from firstlight.startup.memory import MemoryPlan
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 LABELS = ["model_name", "engine"]
@@ -21,7 +22,8 @@ def _about(name: str) -> str:
 
 
 class _EngineCollector(Collector):
-    def __init__(self, model_name: str, engines: list[Engine]) -> None:
+    def __init__(self, model_name: str, engines: list[Engine], memory: MemoryPlan) -> None:
+        self._memory = memory
         self._engines = [([model_name, str(index)], engine) for index, engine in enumerate(engines)]
 
     def collect(self) -> Iterator[Metric]:
@@ -56,13 +58,17 @@ class _EngineCollector(Collector):
         return family
 
     def _cache_settings(self) -> Metric:
-        names = [*LABELS, "block_size", "num_gpu_blocks", "enable_prefix_caching"]
-        family = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings.", labels=names)
-        for labels, engine in self._engines:
-            limits = engine.scheduler.limits
-            family.add_metric(
-                [*labels, *map(str, (BLOCK_TOKENS, max(limits.blocks.values(), default=0), limits.prefix_caching))], 1
-            )
+        limits = self._engines[0][1].scheduler.limits  # every replica has the same
+        settings = {
+            "block_size": BLOCK_TOKENS,
+            "num_gpu_blocks": max(limits.blocks.values(), default=0),
+            "enable_prefix_caching": limits.prefix_caching,
+            "kv_cache_size_tokens": self._memory.cache_tokens,
+            "kv_cache_max_concurrency": self._memory.concurrency,
+        }
+        family = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings.", labels=[*LABELS, *settings])
+        for labels, _ in self._engines:
+            family.add_metric([*labels, *map(str, settings.values())], 1)
         return family
 
     def _adapters(self) -> Iterator[Metric]:
@@ -83,8 +89,8 @@ class _EngineCollector(Collector):
         return family
 
 
-def render_metrics(model_name: str, engines: list[Engine]) -> bytes:
+def render_metrics(model_name: str, engines: list[Engine], memory: MemoryPlan) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_EngineCollector(model_name, engines))
+    registry.register(_EngineCollector(model_name, engines, memory))
     ProcessCollector(registry=registry)
     return generate_latest(registry)

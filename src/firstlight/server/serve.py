@@ -17,17 +17,15 @@ from firstlight.errors import EngineError, RequestError
 from firstlight.server.address import BACKLOG, url_of
 from firstlight.server.app import build_app
 from firstlight.server.connection import Connection
-from firstlight.server.posts import POSTS
 from firstlight.server.preflight import tls_context
-from firstlight.server.root_path import RootPath
 from firstlight.server.service import Service
 from firstlight.server.status_line import report_statistics
 from firstlight.startup.plan import StartPlan
 from firstlight.startup.start import Started
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close first
-LAST_WORDS_SECONDS = 0.3  # for clients to read the error that ends their stream
-ENDING_SECONDS = 1  # of the shutdown timeout, kept for those words and for the exit
+DRAIN_SECONDS = 0.3  # for clients to read the error that ends their stream
+ENDING_SECONDS = 1  # of the shutdown timeout, kept for that and for the exit
 SWITCH_SECONDS = 0.001  # how long the engine's thread may have to wait for the GIL
 
 
@@ -53,7 +51,7 @@ class _Server(uvicorn.Server):
     def _cut_off(self) -> None:
         for part in (self._service.async_engine, self._service.offload):
             part.end_all(RequestError("The server is shutting down.", status=503))
-        asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._drop_connections)
+        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._drop_connections)
 
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):
@@ -69,9 +67,8 @@ class _Server(uvicorn.Server):
 
 def _config(service: Service, plan: StartPlan) -> uvicorn.Config:
     settings = service.settings
-    app = build_app(service, plan)
     config = uvicorn.Config(
-        RootPath(app, settings.root_path, POSTS) if settings.root_path else app,
+        build_app(service, plan),
         http=Connection,
         lifespan="off",
         ws="none",

@@ -1,7 +1,6 @@
 """POST /v1/chat/completions/batch: several conversations with the same settings, and one choice for each."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -55,9 +54,3 @@ class ChatBatch:
             choices.append(written(chat.whole_choice(delta) | chat.extras(delta) | {"index": index}))
         usage = functools.reduce(_added, (chat.usage() for chat in self._chats.values()))
         return self._chats[self.requests[0]].enveloped(choices) | {"usage": usage}
-
-    def events(self, delta: Delta) -> Iterable[bytes]:
-        raise NotImplementedError("a batch is never streamed")
-
-    def last_events(self, error: Exception | None) -> Iterable[bytes]:
-        raise NotImplementedError("a batch is never streamed")
