@@ -45,6 +45,7 @@ def test_odd_shapes_are_clean_under_sanitizers_and_so_is_amx_on_stand_ins(tmp_pa
     runtimes = [subprocess.getoutput(f"c++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
     variables = {"FIRSTLIGHT_LIBRARY": str(library), "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     tests = [Path(__file__).with_name(name) for name in ("test_ops.py", "test_products.py", "test_sampling.py")]
+    tests.append(ROOT / "tests/adapters/test_adapter_kernels.py")
     chosen = "(cpu. or borrows) and not follow"
     command = [sys.executable, "-m", "pytest", "-p", "support.guarded_memory", "-svv", "-k", chosen, *tests]
     result = subprocess.run(command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True)

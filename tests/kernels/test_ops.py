@@ -204,9 +204,11 @@ def test_experts(kernel, random, threads, encoding, others, sizes, rows, activat
 
 
 @every_kernel
-@pytest.mark.parametrize("count", [1, 37, 600])
-def test_attention_in_both_directions(kernel, count):
-    agree(example(ops.Attention, [[count, 5]], group=1, dim=36, causal=False), kernel)
+@pytest.mark.parametrize(
+    ("count", "window"), [(1, 0), (37, 0), (600, 0), (37, 9), pytest.param(600, 65, marks=pytest.mark.slow)]
+)
+def test_attention_in_both_directions(kernel, count, window):
+    agree(example(ops.Attention, [[count, 5]], group=1, dim=36, causal=False, window=window), kernel)
 
 
 @pytest.mark.parametrize("kernel", NATIVE)

@@ -137,8 +137,8 @@ class Attention(Op):
         {"dim": 256, "window": PROBED_WINDOW},
         {"dim": 64, "sinks": True},
         {"dim": 72, "causal": False},
+        {"dim": 64, "causal": False, "window": PROBED_WINDOW},
     )
-    shapes += ({"dim": 64, "causal": False, "window": PROBED_WINDOW},)
     queries: Value
     cache: KvCache
     scale: float
