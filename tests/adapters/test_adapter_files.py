@@ -11,9 +11,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from firstlight import LLM, LoRARequest, RequestError, StartError
+from firstlight.checkpoint.adapters import read_adapter
 from firstlight.cli.main import main
 from firstlight.config.command_line import parse_command_line
 from firstlight.config.resolve import resolve
+from firstlight.frontend.template import ChatTemplate
+from firstlight.frontend.tokenizer import Tokenizer
 from firstlight.startup.start import start
 from support import checkpoints
 from support.adapters import linear_layers, write_adapter
@@ -91,6 +94,8 @@ HARMLESS = {
     ),
     "float32": tensors(lambda saved: {name: own.float() for name, own in saved.items()}),
     "no copy of the tables": without("base_layer"),
+    "a table without its padding rows": tensors(lambda saved: saved | {TABLE: saved[TABLE][:320]}),
+    "an empty template": lambda folder: (folder / "chat_template.jinja").touch(),
     "UTF-16": as_powershell_saves,
     "an untrained module that takes none": module("base_model.model.model.visual.blocks.0.attn.qkv", 0.0),
     "a tower that this model does not run": module("base_model.model.model.vision_tower.layers.0.self_attn.k_proj"),
@@ -120,12 +125,12 @@ REFUSED = {
     "added tokens": (added({TABLE: torch.ones(340, 192)}), "340 tokens, and this model's has 331", "merge"),
     "a changed token": (
         tensors(lambda saved: saved | {TABLE: saved[TABLE].index_fill(0, torch.tensor(300), 0.1)}),
-        "embed_tokens that is not this model's",
+        "embed_tokens differs from this model's",
         "merge",
     ),
     "routed experts": (module("model.layers.0.mlp.experts.base_layer", rank=64), "routed experts", "shared experts"),
     "latent attention": (module("model.layers.0.self_attn.kv_b_proj"), "latent attention", "exclude_modules"),
-    "another family": (module("transformer.h.0.attn.c_attn"), "no linear layer or embedding", "its base model"),
+    "another family": (module("transformer.h.0.attn.c_attn"), "no linear layer or embedding", "trained on"),
     "a wider base": (
         added({f"{Q}.lora_A.weight": torch.ones(3, 200)}),
         "is [512, 200], and this model's",
@@ -208,6 +213,48 @@ def test_an_adapter_given_as_the_model_is_told_the_command_that_serves_it(tiny, 
     assert words == ["firstlight", "serve", str(tiny), "--enable-lora", "--lora-modules", f"my-adapter={spaced}"]
     assert main(["plan", *words[2:], "--threads", "1"]) == 0
     assert "my-adapter; 8 in a step" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("saved", "base"),
+    [
+        ("unsloth/qwen3-4b-unsloth-bnb-4bit", "unsloth/qwen3-4b"),
+        ("unsloth/llama-3-8b-bnb-4bit", "unsloth/llama-3-8b"),
+        ("/content/drive/gone", "BASE_MODEL"),
+        ("--trust-remote-code", "BASE_MODEL"),
+        (None, "BASE_MODEL"),
+    ],
+)
+def test_that_command_names_a_base_that_can_be_served(folder, saved, base):
+    config(base_model_name_or_path=saved)(folder)
+    with pytest.raises(StartError, match=f"`firstlight serve {base} --enable-lora") as caught:
+        LLM(folder)
+    assert ("for BASE_MODEL, put" in str(caught.value)) == (base == "BASE_MODEL")
+
+
+def test_a_trainers_output_folder_is_told_the_command_for_its_last_checkpoint(folder):
+    nest(folder)
+    shutil.copytree(folder / "checkpoint-500", folder / "checkpoint-1000")
+    with pytest.raises(StartError, match=f"--lora-modules checkpoint-1000={folder}/checkpoint-1000`"):
+        LLM(folder)
+
+
+def test_a_chat_template_that_goes_unused_is_reported(adapters, tiny, folder, caplog):
+    template = ChatTemplate(tiny, Tokenizer(tiny), None, {}).source()
+    for text in (template + "\n", template + "Answer:"):
+        assert "another chat template" not in caplog.text
+        (folder / "chat_template.jinja").write_text(text)
+        adapters.load(LoRARequest("a", 9, folder))
+    assert "another chat template" in caplog.text
+
+
+@pytest.mark.parametrize("edit", [tensors(lambda saved: saved), lambda own: os.truncate(own / WEIGHTS, 20000)])
+def test_a_file_that_is_saved_again_while_it_is_read_is_refused(folder, edit):
+    factor = read_adapter(folder).modules["layers.0.self_attn.q_proj"].down
+    assert factor.read().shape == (3, 192)
+    edit(folder)
+    with pytest.raises(StartError, match="changed while it was being read"):
+        factor.read()
 
 
 def test_the_forms_of_lora_modules(tmp_path, monkeypatch):

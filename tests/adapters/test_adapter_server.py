@@ -86,7 +86,8 @@ def test_the_metrics_name_those_in_use(server):
 
     assert 'max_lora="2",running_lora_adapters="",waiting_lora_adapters=""' in line()
     asked = body("regex", 1900) | {"stream": True, "n": 64}
-    with httpx.stream("POST", f"{server.url}/v1/completions", json=asked, trust_env=False):
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=asked, trust_env=False) as reply:
+        assert reply.status_code == 200, reply.read()
         wait_until(lambda: 'running_lora_adapters="regex"' in line())
     wait_until(lambda: "regex" not in line())
 

@@ -3,21 +3,26 @@
 The tensors say which modules it has, so `target_modules` and `layers_to_transform` need no matching here.
 """
 
+import math
 import os
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from firstlight.checkpoint.config import Config
-from firstlight.checkpoint.files import corrupt, read_json
-from firstlight.checkpoint.locate import check_holds, local_path
+from firstlight.checkpoint.files import corrupt, read_json, read_text, unreadable
+from firstlight.checkpoint.locate import HUB_ID, check_holds, local_path
 from firstlight.checkpoint.places import Folder, Place
 from firstlight.checkpoint.store import FLOATS
-from firstlight.checkpoint.tensors import Tensor, read_header
+from firstlight.checkpoint.tensors import DTYPES, read_header
 from firstlight.errors import Cause, StartError
+from firstlight.ir.floats import Array
 
 CONFIG, WEIGHTS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+TEMPLATE = "chat_template.jinja"
 MERGE = "merge it into its base model with PEFT's merge_and_unload(), save that, and serve it as the model"
 # Settings with which an adapter is more than two factors for each module.
 VARIANTS = {
@@ -31,19 +36,21 @@ VARIANTS = {
     "trainable_token_indices": "one with trained tokens",
     "lora_bias": "one with biases",
 }
-PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "nora", "mica")  # these leave the base alone
+# The values of init_lora_weights that leave the base weights as they are.
+PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "nora", "mica")
 # Checkpoints' names for what transformers calls otherwise.
 RENAMED = {".block_sparse_moe.": ".mlp."} | {
     f".shared_experts.w{number}": f".shared_experts.{name}_proj"
     for number, name in enumerate(("gate", "down", "up"), 1)
 }
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.(?!weight$|bias$)[^.]+)?(?:\.weight)?")
-_WRAPPERS = re.compile(r"((base_model|model|language_model|backbone|bert|roberta|_orig_mod|module)\.)*")
+_WRAPPERS = re.compile(r"((base_model|model|language_model|backbone|bert|distilbert|roberta|_orig_mod|module)\.)*")
+EXPERTS = re.compile(r"\.experts(\.|$)")
 _TABLE = re.compile(r"(.*\b(?:embed_tokens|embeddings|lm_head))(?:\.base_layer)?\.weight")
 
 
 def usual_name(module: str) -> str:
-    """Without what differs between the classes that wrap one network, such as `layers.0.self_attn.q_proj`."""
+    """A name such as `layers.0.self_attn.q_proj`, without the prefixes that transformers' wrapper classes add."""
     name = _WRAPPERS.sub("", module, count=1)
     for old, new in RENAMED.items():
         name = name.replace(old, new)
@@ -60,10 +67,45 @@ class _Config(Config):
         return StartError(error.cause, error.message, f"restore the {CONFIG} that PEFT saved")
 
 
+def _version(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True)
+class SavedTensor:
+    """A trainer may overwrite its file at any time. So it is copied, where a mapping could crash the process."""
+
+    path: Path
+    dtype: np.dtype[np.generic]
+    shape: tuple[int, ...]
+    offset: int
+    version: tuple[int, ...]  # of the file, when its header was read
+
+    def rows(self, rows: range) -> "SavedTensor":
+        skipped = rows.start * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return replace(self, shape=(len(rows), *self.shape[1:]), offset=self.offset + skipped)
+
+    def read(self) -> Array:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                content = file.read(math.prod(self.shape) * self.dtype.itemsize)
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        if _version(self.path) != self.version:
+            message = f"{self.path} changed while it was being read."
+            raise StartError(Cause.CHECKPOINT_CORRUPT, message, "try again when it has been saved")
+        return np.frombuffer(content, self.dtype).reshape(self.shape)
+
+
 @dataclass(frozen=True)
 class SavedModule:
-    down: Tensor
-    up: Tensor
+    down: SavedTensor
+    up: SavedTensor
     scale: float
     is_embedding: bool
 
@@ -76,8 +118,9 @@ class SavedModule:
 class SavedAdapter:
     base: str | None  # the model that it was trained on, if it says
     modules: dict[str, SavedModule]  # by their usual names
-    tables: dict[str, Tensor]  # the base model's embeddings and output layer, which PEFT saves when they are targets
-    is_in_every_layer: bool  # by its config
+    tables: dict[str, SavedTensor]  # the embeddings and lm_head, which PEFT saves whole if targeted or resized
+    is_in_every_layer: bool  # according to its config
+    chat_template: str | None  # saved beside it
 
 
 def local_folder(name: str) -> Path | None:
@@ -104,7 +147,7 @@ def fetch_adapter(name: str, place: Place) -> Path:
     if WEIGHTS not in names and PICKLE in names:
         message = f"{name} has only {PICKLE}, a pickle that could run code, and firstlight reads only safetensors."
         raise StartError(Cause.MODEL_NOT_FOUND, message, "load it with PEFT, and save it again with save_pretrained()")
-    return place.fetch([CONFIG, WEIGHTS])
+    return place.fetch([CONFIG, WEIGHTS, TEMPLATE])
 
 
 def _check_plain(config: Config) -> None:
@@ -115,36 +158,51 @@ def _check_plain(config: Config) -> None:
             raise unsupported(f"It is {title} ({key}), and firstlight runs only plain LoRA.")
     if whole := config.values.get("modules_to_save"):
         raise unsupported(f"It replaces whole modules (modules_to_save = {whole!r:.120}), which LoRA's factors cannot.")
-    if (start := str(config.values.get("init_lora_weights")).lower()) not in PLAIN_STARTS:
-        message = f"It has init_lora_weights = {start!r:.60}, so it fits only base weights that its training changed."
+    if (init := str(config.values.get("init_lora_weights")).lower()) not in PLAIN_INITS:
+        message = f"It has init_lora_weights = {init!r:.60}, so it fits only base weights that its training changed."
         raise unsupported(message, "save it with path_initial_model_for_weight_conversion, which gives plain LoRA")
 
 
-def _for_module(config: Config, key: str, default: float, module: str) -> float:
-    """As in PEFT, the first pattern that matches the end of the name decides."""
-    patterns = _Config(config.section(key).values, CONFIG)
-    try:
-        matching = next((own for own in patterns.values if re.match(rf"(.*\.)?({own})$", module)), module)
-    except re.error as error:
-        raise config.invalid(key, f"its keys must be regular expressions ({error})") from error
-    return patterns.get(matching, float(default))
+class _Scaling:
+    """Each module's rank and scale. As in PEFT, the first pattern that matches the end of its name decides."""
+
+    def __init__(self, config: Config) -> None:
+        self._ranks = self._patterns(config, "rank_pattern", config.count("r", 8))
+        self._alphas = self._patterns(config, "alpha_pattern", config.get("lora_alpha", 8.0))
+        self._is_rslora = config.get("use_rslora", False)
+        if not all(abs(alpha) < 1e30 for _, alpha in self._alphas):
+            raise config.invalid("lora_alpha", "every alpha must be a finite number")
+
+    @staticmethod
+    def _patterns(config: Config, key: str, default: float) -> list[tuple[re.Pattern[str], float]]:
+        """Compiled here, as there may be one for each module, which is more than `re` caches."""
+        given = _Config(config.section(key).values, CONFIG)
+        try:
+            patterns = [(re.compile(rf"(.*\.)?({own})$"), given.get(own, float(default))) for own in given.values]
+        except re.error as error:
+            raise config.invalid(key, f"its keys must be regular expressions ({error})") from error
+        return [*patterns, (re.compile(""), default)]
+
+    def rank(self, module: str) -> float:
+        return next(rank for pattern, rank in self._ranks if pattern.match(module))
+
+    def scale(self, module: str) -> float:
+        alpha = next(alpha for pattern, alpha in self._alphas if pattern.match(module))
+        return alpha / (math.sqrt(self.rank(module)) if self._is_rslora else self.rank(module))
 
 
-def _module(config: Config, name: str, pair: dict[str, Tensor], is_embedding: bool) -> SavedModule:
+def _module(name: str, pair: dict[str, SavedTensor], is_embedding: bool, scaling: _Scaling) -> SavedModule:
     path = next(iter(pair.values())).path
     if len(pair) < 2:
         raise corrupt(path, f"has only one of the two factors of {name}")
-    if re.search(r"\.experts(\.|$)", name):  # stacked, so that their ranks are not the config's
+    if EXPERTS.search(name):  # PEFT stacks their factors, so the shapes do not show the rank
         return SavedModule(pair["A"], pair["B"], 1, is_embedding)
-    down, up, rank = pair["A"], pair["B"], _for_module(config, "rank_pattern", config.count("r", 8), name)
+    down, up, rank = pair["A"], pair["B"], scaling.rank(name)
     if not rank or down.shape[:1] != (rank,) or up.shape[1:2] != (rank,):
         shapes = f"the factors of {name} have the shapes {list(down.shape)} and {list(up.shape)}"
         message = f"{CONFIG} gives the rank {rank:g}, but {shapes}."
         raise StartError(Cause.CHECKPOINT_CORRUPT, message, f"check that {CONFIG} and {WEIGHTS} were saved together")
-    alpha = _for_module(config, "alpha_pattern", config.get("lora_alpha", 8.0), name)
-    if not abs(alpha) < 1e30:
-        raise config.invalid("lora_alpha", "every alpha must be a finite number")
-    return SavedModule(down, up, alpha / (rank**0.5 if config.get("use_rslora", False) else rank), is_embedding)
+    return SavedModule(down, up, scaling.scale(name), is_embedding)
 
 
 def _not_a_factor(name: str) -> StartError:
@@ -159,15 +217,22 @@ def _is_in_every_layer(config: Config) -> bool:
     return isinstance(targets, list) and not is_narrowed and not re.search(r"\b\d+\b", str(targets))
 
 
+def _base(config: Config) -> str | None:
+    """Unsloth trains on a bitsandbytes copy, which firstlight does not read. The original's name lacks its ending."""
+    name = config.optional("base_model_name_or_path", str)
+    return name and re.sub(r"^(unsloth/.+?)(-unsloth)?-bnb-4bit$", r"\1", name)
+
+
 def read_adapter(folder: Path) -> SavedAdapter:
     config = _Config(read_json(folder / CONFIG), CONFIG)
     _check_plain(config)
-    pairs: dict[tuple[str, bool], dict[str, Tensor]] = {}
-    tables = {}
-    for saved_name, tensor in read_header(folder / WEIGHTS).items():
+    pairs: dict[tuple[str, bool], dict[str, SavedTensor]] = {}
+    tables, version = {}, _version(folder / WEIGHTS)
+    for saved_name, entry in read_header(folder / WEIGHTS).items():
         name = saved_name.removeprefix("base_model.model.")
-        if tensor.dtype not in (*FLOATS, "F64"):
-            raise unsupported(f"Its tensor {name} is {tensor.dtype}, where floats are expected.")
+        if entry.dtype not in (*FLOATS, "F64"):
+            raise unsupported(f"Its tensor {name} is {entry.dtype}, where floats are expected.")
+        tensor = SavedTensor(entry.path, np.dtype(DTYPES[entry.dtype]), entry.shape, entry.offset, version)
         if factor := _FACTOR.fullmatch(name):
             if pairs.setdefault((factor[1], bool(factor[2])), {}).setdefault(factor[3], tensor) is not tensor:
                 raise corrupt(tensor.path, f"holds several adapters for {factor[1]}")
@@ -178,20 +243,28 @@ def read_adapter(folder: Path) -> SavedAdapter:
     if not pairs:
         message = f"{folder / WEIGHTS} holds no factors."
         raise StartError(Cause.CHECKPOINT_CORRUPT, message, "save it again; under DeepSpeed or FSDP, gather it first")
-    modules = {usual_name(name): _module(config, name, pair, kind) for (name, kind), pair in pairs.items()}
+    scaling = _Scaling(config)
+    modules = {usual_name(name): _module(name, pair, kind, scaling) for (name, kind), pair in pairs.items()}
     if len(modules) < len(pairs):
         raise corrupt(folder / WEIGHTS, "has factors for one module under two names")
-    return SavedAdapter(config.optional("base_model_name_or_path", str), modules, tables, _is_in_every_layer(config))
+    template = (
+        read_text(folder / TEMPLATE) if (folder / TEMPLATE).is_file() and (folder / TEMPLATE).stat().st_size else None
+    )
+    return SavedAdapter(_base(config), modules, tables, _is_in_every_layer(config), template)
 
 
 def given_as_model(name: str, folder: Path) -> StartError:
-    base = read_json(folder / CONFIG).get("base_model_name_or_path")
-    base = base if isinstance(base, str) and base.isprintable() and base else "BASE_MODEL"
-    title = re.sub(r"[^\w.-]", "-", os.path.basename(os.path.abspath(name)))
+    """Gives the command that serves it. Its base may have been a folder on the machine that trained it."""
+    base, unknown = _base(_Config(read_json(folder / CONFIG), CONFIG)) or "", []
+    if not (HUB_ID.fullmatch(base) or os.path.isdir(base)):
+        unknown = [f"for BASE_MODEL, put the model that it was trained on{f' ({base!r:.200})' if base else ''}"]
+        base = "BASE_MODEL"
+    title = re.sub(r"[^\w.-]", "-", os.path.basename(os.path.abspath(name))).lstrip("-") or "adapter"
     command = shlex.join(["firstlight", "serve", base, "--enable-lora", "--lora-modules", f"{title}={name}"])
     return StartError(
         Cause.MODEL_NOT_FOUND,
         f"{name} is a LoRA adapter, which runs on top of its base model.",
         f'run `{command}`, and ask for the model "{title}"',
         f"or give LLM({base!r}, enable_lora=True) the lora_request LoRARequest({title!r}, 1, {name!r})",
+        *unknown,
     )

@@ -12,6 +12,8 @@ from firstlight.workers.base import Workers
 
 @dataclass
 class _Wanted:
+    """An adapter that requests wait for."""
+
     adapter: Adapter
     priority: int  # the best of its requests'
     requests: dict[Request, None] = field(default_factory=dict)
@@ -28,9 +30,9 @@ class AdapterSlots:
     def __init__(self, workers: Workers, count: int) -> None:
         self.count, self._workers, self._free = count, workers, list(range(count, 0, -1))
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # the one that was used last comes last
-        self._choices: Counter[bytes] = Counter()  # that have been let in, and have not ended
+        self._choices: Counter[bytes] = Counter()  # admitted and unfinished, by adapter; a request has `n`
         self._wanted: dict[bytes, _Wanted] = {}
-        self._draining: bytes | None = None
+        self._draining: bytes | None = None  # the adapter that takes no new requests, so that its slot comes free
         self.waiting = 0  # choices
 
     @property
@@ -42,7 +44,7 @@ class AdapterSlots:
         return self._slots[request.prompt.adapter.key] if request.prompt.adapter else 0
 
     def admits(self, request: Request) -> bool:
-        """If not, `load` returns it later."""
+        """Whether it may run now. If not, it waits here, and `load` returns it later."""
         if not (adapter := request.prompt.adapter):
             return True
         if adapter.key in self._slots and adapter.key != self._draining:
@@ -55,7 +57,7 @@ class AdapterSlots:
         return False
 
     def withdraw(self, request: Request) -> bool:
-        """Whether it was still waiting here."""
+        """Drops a request that waits here. False if it does not."""
         wanted = self._wanted.get(request.prompt.adapter.key) if request.prompt.adapter else None
         if not wanted or request not in wanted.requests:
             return False
@@ -63,7 +65,8 @@ class AdapterSlots:
         self.waiting -= request.params.n
         if not wanted.requests:
             del self._wanted[wanted.adapter.key]
-            self._free += [wanted.slot] * bool(wanted.slot)
+            if wanted.slot:
+                self._free.append(wanted.slot)
         return True
 
     def release(self, request: Request, choices: int) -> None:
@@ -71,7 +74,7 @@ class AdapterSlots:
             self._choices[adapter.key] -= choices
 
     def preload(self, adapters: list[Adapter]) -> None:
-        """As many as there are free slots for."""
+        """Fills the free slots, at the start."""
         self._wanted |= {adapter.key: _Wanted(adapter, 0) for adapter in adapters[: len(self._free)]}
         self.load(math.inf)
 
@@ -88,14 +91,13 @@ class AdapterSlots:
         return admitted
 
     def _next(self) -> _Wanted | None:
-        """The one to work on: by priority and arrival, unless one has begun."""
+        """The one to work on: one that is in a slot already, then one that is half loaded, then by priority."""
         lacking = [wanted for key, wanted in self._wanted.items() if key not in self._slots]
         if not lacking:
             self._draining = None
-        if resident := next(
-            (own for key, own in self._wanted.items() if key in self._slots and key != self._draining), None
-        ):
-            return resident
+        for key, own in self._wanted.items():
+            if key in self._slots and key != self._draining:
+                return own
         wanted = min(lacking, key=lambda own: (not own.slot, own.priority), default=None)
         if wanted and not wanted.slot:
             if not (slot := self._vacate()):
@@ -104,7 +106,7 @@ class AdapterSlots:
         return wanted
 
     def _vacate(self) -> int:
-        """A slot that nobody uses, or 0."""
+        """Takes a slot that no request uses. If there is none, it starts to drain one and returns 0."""
         if self._free:
             self._draining = None
             return self._free.pop()

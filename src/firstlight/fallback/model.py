@@ -13,7 +13,7 @@ from firstlight.ir import ops
 from firstlight.ir.program import Program
 from firstlight.ir.state import FULL
 from firstlight.ir.values import Value
-from firstlight.models.adapting import AdapterRoom
+from firstlight.models.adapting import AdapterTargets
 from firstlight.models.layers.sharding import Shard, Split
 from firstlight.models.layers.vision_spec import Vision
 from firstlight.models.prediction import PredictionLayer
@@ -63,7 +63,7 @@ class FallbackModel:
         self.float_types, self.int8_inputs, self.notices = set[str](), False, list[str]()
         self.splits: list[Split] = []
         self.tower: Tower | None = None
-        self.adapters: AdapterRoom | None = None
+        self.adapters: AdapterTargets | None = None
         self.pooling: Pooling | None = None
         self.prediction: PredictionLayer | str = "transformers runs no MTP layer."
 

@@ -28,8 +28,8 @@ class Adapters:
         self._read, self._kept = read, kept
         self._listed: dict[str, LoRARequest] = {}
         self._weights: OrderedDict[str, Adapter] = OrderedDict()  # the one that was used last comes last
-        self._in_use = WeakValueDictionary[str, Adapter]()  # those, and any that a request still holds
-        self._readers = WeakValueDictionary[str, Any]()  # locks
+        self._in_use = WeakValueDictionary[str, Adapter]()  # `_weights`, and any that a request still holds
+        self._readers = WeakValueDictionary[str, Any]()  # a lock for each name that is being read
         self._pinned: set[str] = set()
         self._lock = threading.Lock()
 
@@ -45,6 +45,7 @@ class Adapters:
             return list(self._weights.values())
 
     def get(self, name: str) -> Adapter | None:
+        """None if no adapter has that name."""
         if (adapter := self._at_hand(name)) or name not in self._listed:
             return adapter
         with self._reading(name):  # those who waited here find what the first has read
@@ -68,7 +69,7 @@ class Adapters:
         return (self.get(request.name) if is_known else None) or self.load(request)
 
     def load(self, request: LoRARequest, replaces: bool = True) -> Adapter:
-        """If that fails, an adapter of the same name stays as it was."""
+        """Reads its files. If that fails, an adapter of the same name stays as it was."""
         with self._reading(request.name):
             if not replaces and request.name in self._listed:
                 message = f"An adapter {request.name!r:.200} has already been loaded. To replace it, set load_inplace."
@@ -102,7 +103,7 @@ class Adapters:
         names = self._names_of(lora_int_id)
         with self._lock:
             self._pinned.update(names)
-        return bool(list(filter(None, map(self.get, names))))
+        return bool([name for name in names if self.get(name)])
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:

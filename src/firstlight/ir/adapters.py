@@ -39,7 +39,7 @@ class Adapter:
     factors: Mapping[str, Factors]  # by module
 
     def orders(self, slot: int) -> "list[AdapterOrder]":
-        """One for each layer, and one for the rest."""
+        """The first empties the slot and has the modules outside the layers. Then there is one for each layer."""
         layers: dict[str, dict[str, Factors]] = defaultdict(dict, {"": {}})
         for module, own in self.factors.items():
             layers["".join(re.findall(r"\b\d+\b", module)[:1])][module] = own
@@ -52,7 +52,7 @@ class AdapterOrder:
 
     slot: int
     factors: Mapping[str, Factors]
-    is_first: bool = True  # whatever the slot holds goes
+    is_first: bool = True  # empties the slot first
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class Adapters:
     count: int
     rank: int
     gated: bool = False
-    preloaded: tuple[AdapterOrder, ...] = ()  # in an example
+    preloaded: tuple[AdapterOrder, ...] = ()  # only in the examples that probes and tests run
 
     @property
     def inputs(self) -> int:
@@ -74,7 +74,7 @@ class Adapters:
         return sum(len(part.rows) for part in self.parts)
 
     def size(self, float_bytes: int) -> int:
-        """Of all the slots. The native kernels round ranks up to a strip."""
+        """The bytes of all its slots. The native kernels round ranks up to a strip."""
         rank = -(-self.rank // 16) * 16
         return self.count * rank * (len(self.parts) * self.inputs + self.outputs) * float_bytes
 

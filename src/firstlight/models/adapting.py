@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from firstlight.checkpoint.adapters import MERGE, SavedAdapter, SavedModule, unsupported
-from firstlight.checkpoint.files import corrupt
-from firstlight.checkpoint.tensors import Tensor
+from firstlight.checkpoint.adapters import EXPERTS, MERGE, SavedAdapter, SavedModule, SavedTensor, unsupported
 from firstlight.config.lora import MAX_RANK, LoraLimits
 from firstlight.console import listing
 from firstlight.errors import Cause, StartError
@@ -39,26 +37,28 @@ class Fitted(NamedTuple):
     notices: list[str]
 
 
+def _base_fix(saved: SavedAdapter) -> str:
+    return f"serve it on the model that it was trained on{f', {saved.base!r:.200}' if saved.base else ''}"
+
+
 def _another_base(saved: SavedAdapter, evidence: str) -> StartError:
-    fix = f"serve it on {saved.base:.200}, which it was trained on" if saved.base else "serve it on its own base model"
-    return StartError(Cause.BAD_ARGUMENT, f"It is for another base model: {evidence}.", fix)
+    return StartError(Cause.BAD_ARGUMENT, f"It is for another base model: {evidence}.", _base_fix(saved))
 
 
-def _finite(tensor: Tensor, module: str, dtype: str) -> Array:
+def _finite(tensor: SavedTensor, module: str, dtype: str) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
-        values = tensor.read().astype(COMPUTE_TYPES[dtype])  # a copy, so the file may change or go
+        values = tensor.read().astype(COMPUTE_TYPES[dtype])
     if not np.isfinite(values.astype(np.float32, copy=False)).all():
         message = f"The factors of {module} hold NaN or numbers too large for {dtype}, as after training has diverged."
         raise StartError(Cause.CHECKPOINT_CORRUPT, message, "use an earlier checkpoint of the adapter")
     return values
 
 
-def _is_copy(tensor: Tensor, matrix: Matrix) -> bool:
-    """Within the rounding of either. A quantized table shows only a row that is plainly another."""
-    stored = tensor.read()
-    for first in range(0, matrix.outputs, COMPARED_ROWS):
-        rows = range(first, min(first + COMPARED_ROWS, matrix.outputs))
-        ours, theirs = matrix.rows(rows).dequantize(), stored[rows.start : rows.stop].astype(np.float32)
+def _is_copy(tensor: SavedTensor, matrix: Matrix) -> bool:
+    """Whether it holds the matrix's first rows, within rounding. If that is quantized, only a large change shows."""
+    for first in range(0, tensor.shape[0], COMPARED_ROWS):
+        rows = range(first, min(first + COMPARED_ROWS, tensor.shape[0]))
+        ours, theirs = matrix.rows(rows).dequantize(), tensor.rows(rows).read().astype(np.float32)
         if matrix.encoding is Encoding.FLOAT:
             is_close = np.abs(ours - theirs) <= np.abs(ours) / 128 + 1e-6
         else:
@@ -78,11 +78,11 @@ def _key(factors: dict[str, Factors]) -> bytes:
     return digest.digest()
 
 
-class AdapterRoom:
-    """`program` is the whole model's, before fusion. `sees` says that its vision tower runs."""
+class AdapterTargets:
+    """The modules of a model that take adapters. `program` is the whole model's, before fusion."""
 
-    def __init__(self, program: Program, limits: LoraLimits, sees: bool, has_weights: bool) -> None:
-        self.limits, self._sees, self._has_weights = limits, sees, has_weights
+    def __init__(self, program: Program, limits: LoraLimits, has_tower: bool, has_weights: bool) -> None:
+        self.limits, self._has_tower, self._has_weights = limits, has_tower, has_weights
         found = (_Module(*pair) for op in program.ops for pair in origins(op))
         self._modules = {own.origin.module: own for own in found if own.origin.module}
         self._targets = {name for name in self._modules if self._is_target(name)}
@@ -131,10 +131,10 @@ class AdapterRoom:
     def _check_shape(self, saved: SavedAdapter, module: str, own: SavedModule) -> None:
         origin, sides = self._modules[module].origin, (own.up.shape[0], *own.down.shape[1:])
         if sides != origin.shape or len(own.up.shape) != 2 or own.is_embedding != origin.is_embedding:
-            self._check_vocabulary(saved, module, sides[::-1] if origin.is_embedding else sides)
+            self._check_vocabulary(module, sides[::-1] if origin.is_embedding else sides)
             raise _another_base(saved, f"its {module} is {list(sides)}, and this model's is {list(origin.shape)}")
 
-    def _check_vocabulary(self, saved: SavedAdapter, module: str, shape: tuple[int, ...]) -> None:
+    def _check_vocabulary(self, module: str, shape: tuple[int, ...]) -> None:
         """`shape` is that of the module's weights."""
         matrix, is_table = self._modules[module].matrix, not _NUMBER.search(module)
         if is_table and shape[1:] == (matrix.inputs,) and shape[0] != matrix.outputs:
@@ -142,14 +142,14 @@ class AdapterRoom:
             raise unsupported(f"It was trained with another vocabulary, as after adding tokens: {sizes}.")
 
     def _check_others(self, saved: SavedAdapter, others: dict[str, SavedModule]) -> Iterator[str]:
-        """Modules that take no adapter here. PEFT starts a factor at zero, where it stays if nothing trains it."""
+        """Refuses modules that take no adapter here, unless they are untrained: PEFT starts one factor at zero."""
         trained = [module for module, own in others.items() if own.up.read().any() and own.down.read().any()]
         towers, kinds = list(filter(_TOWERS.match, trained)), {_NUMBER.sub("", name) for name in self._modules}
         for module in trained:
-            if module in towers and self._sees:
+            if module in towers and self._has_tower:
                 fix = "pass --language-model-only, since text does not pass through the tower"
                 raise unsupported(f"It changes the vision tower ({module}), which takes no adapters.", fix)
-            if re.search(r"\.experts(\.|$)", module):
+            if EXPERTS.search(module):
                 fix = "train it on attention, shared experts and dense layers only"
                 raise unsupported(f"It changes routed experts ({module}), which take no adapters.", fix)
             if module.endswith(".kv_b_proj"):
@@ -158,13 +158,13 @@ class AdapterRoom:
             if _NUMBER.sub("", module) in kinds:
                 raise _another_base(saved, f"it has {module}, and this model does not")
             if module not in towers:
-                fix = f"check that this is its base model{f', {saved.base:.200}' if saved.base else ''}"
-                raise unsupported(f"It changes {module}, which is no linear layer or embedding of this model.", fix)
+                message = f"It changes {module}, which is no linear layer or embedding of this model."
+                raise unsupported(message, _base_fix(saved))
         if towers:
             yield "runs without its part for pictures or sound, as the model takes only text"
 
     def _check_depth(self, saved: SavedAdapter) -> None:
-        """A shallower model of the same width has factors that fit."""
+        """An adapter for a shallower model of the same width would pass the check of shapes."""
 
         def depth(names: list[str]) -> int:
             return max((int(found[0]) + 1 for name in names if (found := _NUMBER.search(name))), default=0)
@@ -176,15 +176,14 @@ class AdapterRoom:
             raise _another_base(saved, f"it targets every layer and has {theirs}, where this model has {ours}")
 
     def _check_tables(self, saved: SavedAdapter) -> None:
+        """They must be the model's own. Resizing to the tokenizer's length may have cut off its padding rows."""
         for module, tensor in saved.tables.items():
             if module not in self._modules:
-                raise corrupt(tensor.path, f"has weights for {module}, which this model lacks")
-            self._check_vocabulary(saved, module, tensor.shape)
+                raise _another_base(saved, f"it has {module}, and this model does not")
             matrix = self._modules[module].matrix
-            if tensor.shape != (matrix.outputs, matrix.inputs):
+            if tensor.shape[1:] != (matrix.inputs,) or tensor.shape[0] > matrix.outputs:
+                self._check_vocabulary(module, tensor.shape)
                 raise _another_base(saved, f"its {module} is {list(tensor.shape)}")
             if self._has_weights and not _is_copy(tensor, matrix):
-                message = f"It brings a {module} that is not this model's: it has other tokens, or another base."
-                raise unsupported(
-                    message, f"check that this is its base model{f', {saved.base:.200}' * bool(saved.base)}"
-                )
+                message = f"Its {module} differs from this model's: it has other tokens, or another base."
+                raise unsupported(message, _base_fix(saved))

@@ -14,7 +14,7 @@ from firstlight.ir.passes.fusion import fuse
 from firstlight.ir.passes.pruning import prune_rows
 from firstlight.ir.passes.stages import stage_of
 from firstlight.ir.program import Program
-from firstlight.models.adapting import AdapterRoom
+from firstlight.models.adapting import AdapterTargets
 from firstlight.models.families import architecture_title, read_network
 from firstlight.models.layers import vision
 from firstlight.models.layers.builder import Builder
@@ -56,7 +56,9 @@ class Model:
         self._programs: dict[tuple[Shard, str], list[Program]] = {}
         whole = self._built(Shard())
         weights.check_all_explained()
-        self.adapters = source.lora and AdapterRoom(whole.program, source.lora, bool(self.tower), source.has_weights)
+        self.adapters: AdapterTargets | None = None
+        if source.lora:
+            self.adapters = AdapterTargets(whole.program, source.lora, bool(self.tower), source.has_weights)
         self.splits, self.rotaries = list(whole.splits), {name: rotary for rotary, name in whole.rotaries.items()}
         self.learned_positions = whole.learned_positions
         self.rope_switch = max((rotary.switch for rotary in whole.rotaries), default=0)

@@ -8,7 +8,7 @@ from firstlight.backends.backend import Target
 from firstlight.checkpoint.config import Config
 from firstlight.config.pooling import Pooling
 from firstlight.ir.program import Program
-from firstlight.models.adapting import AdapterRoom
+from firstlight.models.adapting import AdapterTargets
 from firstlight.models.layers.sharding import Shard, Split, stand_ins
 from firstlight.models.layers.vision_spec import Vision
 from firstlight.models.prediction import PredictionLayer
@@ -49,7 +49,7 @@ class ServedModel(Protocol):
     notices: list[str]
     pooling: Pooling | None  # None for a model that generates
     tower: Tower | None
-    adapters: AdapterRoom | None
+    adapters: AdapterTargets | None
     prediction: PredictionLayer | str  # the MTP layer, or why there is none
 
     @property

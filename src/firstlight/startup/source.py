@@ -132,10 +132,7 @@ class Finder:
 
     def _folder(self) -> tuple[Path, Config, None]:
         settings, folder = self._settings, _fetch_small(self._settings, self._place)
-        if adapters.CONFIG in (names := self._place.names()):
-            if all(name.startswith(("adapter_", "new_embeddings")) for name in wanted(names, WEIGHT_FILES)):
-                raise adapters.given_as_model(settings.model, folder)
-            self.notices.append("The adapter beside this model's weights is applied only if --lora-modules names it.")
+        self._check_not_an_adapter(folder)
         if settings.mmproj:
             message = f"--mmproj goes with a GGUF model, and {settings.model} is not one."
             raise StartError(Cause.BAD_ARGUMENT, message, "drop --mmproj")
@@ -143,6 +140,18 @@ class Finder:
             place = _open(settings, name, local_path(name), None)
             return folder.absolute(), _read_config(name, place, place.fetch(["config.json"])), None
         return folder.absolute(), _read_config(settings.model, self._place, folder), None
+
+    def _check_not_an_adapter(self, folder: Path) -> None:
+        model, names = self._settings.model, self._place.names()
+        if adapters.CONFIG in names:
+            if all(name.startswith(("adapter_", "new_embeddings")) for name in wanted(names, WEIGHT_FILES)):
+                raise adapters.given_as_model(model, folder)
+            self.notices.append("The adapter beside this model's weights is applied only if --lora-modules names it.")
+        # A trainer's output folder holds checkpoint-500, checkpoint-1000 and so on. The latest is suggested.
+        inner = [os.path.dirname(name) for name in wanted(names, [f"*/{adapters.CONFIG}"])]
+        if inner and self.is_local and not wanted(names, ["config.json", "*/config.json"]):
+            latest = folder / max(inner, key=lambda name: (len(name), name))
+            raise adapters.given_as_model(str(latest), latest)
 
     def _gguf(self, name: str) -> tuple[Path, Config, Path | None]:
         header = read_whole(self._previews.of(self._place, name))

@@ -62,7 +62,9 @@ def start(settings: Settings, address: str | None = None) -> Started:
                 source = draft.with_weights()
         plan = draft_plan(settings, finder.with_weights(), notices, None, devices, source)
         text = text or load_text(plan, finder.tokenizer_path())
-        adapters = load_adapters(plan.model.adapters, plan.devices.target.dtype, finder.adapter, finder.adapters)
+        adapters = load_adapters(
+            plan.model.adapters, plan.devices.target.dtype, finder.adapter, finder.adapters, text.template.source()
+        )
         plan = select_kernels(plan, partial(ranks.judge_on_nodes, plan, pool) if pool else None)
         log.info("%s", plan_table(plan, address))
         for notice in [*plan.notices, *text.notices]:

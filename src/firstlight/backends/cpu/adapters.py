@@ -23,21 +23,24 @@ def _pack(weights: Array, width: int, run: int, arena: Arena) -> int:
     return int(packed.ctypes.data)
 
 
-def _rank_ranges(room: Adapters, each: list[Factors | None]) -> list[range]:
-    """Where each part's ranks lie in a shrunk row. Parts of one module share them, and gate and up get as many."""
-    least = max(own.rank for own in each if own) * room.gated
+def _rank_ranges(spec: Adapters, each: list[Factors | None]) -> list[range]:
+    """Where each part's ranks lie in a shrunk row, x @ down.T. Parts of one module share theirs.
+
+    Gate and up alternate within a panel, so both get the larger of their ranks.
+    """
+    least = max(own.rank for own in each if own) * spec.gated
     by_module: dict[str, range] = {}
     end = 0
-    for part, own in zip(room.parts, each, strict=True):
+    for part, own in zip(spec.parts, each, strict=True):
         if own and part.module not in by_module:
             first = round_up(end, RANK_UNIT)
             by_module[part.module] = range(first, end := first + round_up(max(own.rank, least), 2))
-    return [by_module.get(part.module, range(0)) for part in room.parts]
+    return [by_module.get(part.module, range(0)) for part in spec.parts]
 
 
-def _stretches(room: Adapters, ranges: list[range], places: list[Array], panels: int) -> list[tuple[int, int, range]]:
+def _stretches(spec: Adapters, ranges: list[range], places: list[Array], panels: int) -> list[tuple[int, int, range]]:
     """Runs of panels that read the same ranks: those of every part that has outputs there."""
-    if room.gated:
+    if spec.gated:
         return [(0, panels, range(max(map(len, ranges))))]
     spans = [(own[0] // PANEL, own[-1] // PANEL + 1, ranks) for own, ranks in zip(places, ranges, strict=True) if ranks]
     stretches = []
@@ -47,32 +50,27 @@ def _stretches(room: Adapters, ranges: list[range], places: list[Array], panels:
     return stretches
 
 
-def _factors(room: Adapters, each: list[Factors | None], arena: Arena) -> Any:
-    """It all lies in the order in which it is read, so that prefetching runs on from one piece into the next."""
-    ranges = _rank_ranges(room, each)
-    places, strips = output_places([len(part.rows) for part in room.parts], room.gated)
+def _factors(spec: Adapters, each: list[Factors | None], arena: Arena) -> Any:
+    """Packs one adapter for one op, in the order in which the kernel reads it, so that prefetching stays ahead."""
+    ranges = _rank_ranges(spec, each)
+    places, strips = output_places([len(part.rows) for part in spec.parts], spec.gated)
     panels, width = -(-strips * STRIP // PANEL), round_up(max(own.stop for own in ranges), STRIP)
-    stretches = _stretches(room, ranges, places, panels)
+    stretches = _stretches(spec, ranges, places, panels)
     described = arena.zeros((len(stretches) * ctypes.sizeof(layouts.FlStretch),), np.uint8).ctypes.data
     scales = arena.zeros((width,), np.float32)
-    down = np.zeros((width, round_up(room.inputs, GROUP_UNIT)), BFLOAT16)
+    down = np.zeros((width, round_up(spec.inputs, GROUP_UNIT)), BFLOAT16)
     up = np.zeros((panels * PANEL, width), BFLOAT16)
     for own, ranks, rows in zip(each, ranges, places, strict=True):
         if own:
-            down[ranks.start :][: own.rank, : room.inputs], scales[ranks.start : ranks.stop] = own.down, own.scale
-            first = 0 if room.gated else ranks.start
+            down[ranks.start :][: own.rank, : spec.inputs], scales[ranks.start : ranks.stop] = own.down, own.scale
+            first = 0 if spec.gated else ranks.start
             up[rows, first : first + own.rank] = own.up
     packed = layouts.FlFactors(_pack(down, STRIP, 4, arena), scales.ctypes.data, described, width // STRIP)
+    table = (layouts.FlStretch * len(stretches)).from_address(described)
     for number, (first, end, ranks) in enumerate(stretches):
         weights = _pack(up[first * PANEL : end * PANEL, ranks.start : ranks.stop], PANEL, 2, arena) if ranks else None
-        starts = [own.start // RANK_UNIT for own in (ranges if room.gated else [ranks] * 2)]
-        (layouts.FlStretch * len(stretches)).from_address(described)[number] = (
-            weights,
-            first,
-            end,
-            len(ranks),
-            *starts,
-        )
+        starts = [own.start // RANK_UNIT for own in (ranges if spec.gated else [ranks] * 2)]
+        table[number] = (weights, first, end, len(ranks), *starts)
     return packed
 
 
@@ -83,10 +81,10 @@ class AdapterTables:
         self._tables: dict[Adapters, Any] = {}
         self._arenas: dict[int, Arena] = {}
 
-    def argument(self, room: Adapters) -> Any:
-        self._tables[room] = table = (layouts.FlFactors * (room.count + 1))()
-        for order in room.preloaded:
-            self._fill(room, order)
+    def argument(self, spec: Adapters) -> Any:
+        self._tables[spec] = table = (layouts.FlFactors * (spec.count + 1))()
+        for order in spec.preloaded:
+            self._fill(spec, order)
         return layouts.FlAdapters(ctypes.addressof(table))
 
     def follow(self, order: AdapterOrder) -> None:
@@ -94,9 +92,9 @@ class AdapterTables:
             for table in self._tables.values():
                 table[order.slot] = layouts.FlFactors()
             self._arenas.pop(order.slot, None)
-        for room in self._tables:
-            self._fill(room, order)
+        for spec in self._tables:
+            self._fill(spec, order)
 
-    def _fill(self, room: Adapters, order: AdapterOrder) -> None:
-        if any(each := room.own(order.factors)):
-            self._tables[room][order.slot] = _factors(room, each, self._arenas.setdefault(order.slot, Arena()))
+    def _fill(self, spec: Adapters, order: AdapterOrder) -> None:
+        if any(each := spec.own(order.factors)):
+            self._tables[spec][order.slot] = _factors(spec, each, self._arenas.setdefault(order.slot, Arena()))

@@ -22,14 +22,14 @@ from firstlight.ir.values import Value
 class DeviceFactors:
     """One op's slots, from the first on, padded with zeros to the largest rank."""
 
-    def __init__(self, room: Adapters, runtime: Runtime) -> None:
-        zeros, parts = partial(torch.zeros, dtype=runtime.dtype, device=runtime.device), len(room.parts)
-        self._room, self._runtime = room, runtime
-        self._down = zeros(room.count, parts, room.rank, room.inputs)
-        self._ups = [zeros(room.count, room.rank, len(part.rows)) for part in room.parts]
-        self._scales = zeros(room.count, parts, 1, dtype=torch.float32)
-        self._numbers = torch.arange(1, room.count + 1, dtype=torch.float32, device=runtime.device)
-        for order in room.preloaded:
+    def __init__(self, spec: Adapters, runtime: Runtime) -> None:
+        zeros, parts = partial(torch.zeros, dtype=runtime.dtype, device=runtime.device), len(spec.parts)
+        self._spec, self._runtime = spec, runtime
+        self._down = zeros(spec.count, parts, spec.rank, spec.inputs)
+        self._ups = [zeros(spec.count, spec.rank, len(part.rows)) for part in spec.parts]
+        self._scales = zeros(spec.count, parts, 1, dtype=torch.float32)
+        self._numbers = torch.arange(1, spec.count + 1, dtype=torch.float32, device=runtime.device)
+        for order in spec.preloaded:
             self.follow(order)
 
     def follow(self, order: AdapterOrder) -> None:
@@ -37,7 +37,7 @@ class DeviceFactors:
         if order.is_first:
             for tensor in (self._down, *self._ups):
                 tensor[at] = 0
-        for part, own in enumerate(self._room.own(order.factors)):
+        for part, own in enumerate(self._spec.own(order.factors)):
             if own:
                 self._down[at, part, : own.rank] = from_numpy(own.down).to(self._runtime.device)
                 self._ups[part][at, : own.rank] = from_numpy(own.up).to(self._runtime.device).T

@@ -34,7 +34,8 @@ class Embed(Op):
         inside = (rows >= 0) & (rows < self.tokens)
         found = np.where(inside[:, None], self.table.dequantize()[rows * inside], 0)
         if self.adapters and self.slots:
-            found += self.adapters.reference(np.float32(rows[:, None] == np.arange(self.tokens)), run[self.slots])
+            one_hot = (rows[:, None] == np.arange(self.tokens)).astype(np.float32)
+            found += self.adapters.reference(one_hot, run[self.slots])
         return found
 
     @property
