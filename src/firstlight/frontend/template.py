@@ -114,10 +114,8 @@ class ChatTemplate:
             messages = [*messages[:-1], messages[-1] | {"content": content + ending}]
         if '"developer"' not in source and "'developer'" not in source:  # OpenAI's newer name for the system role
             messages = [item | {"role": "system"} if item["role"] == "developer" else item for item in messages]
-        unusual = unusual_variables(source, messages, tools)
-        messages = unusual.pop("messages", messages)
         fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
-        given = {"documents": None} | unusual | self._variables | (variables or {}) | fixed
+        given = {"documents": None} | unusual_variables(source, tools) | self._variables | (variables or {}) | fixed
         if "enable_thinking" in given and "enable_thinking" not in source:  # DeepSeek's, Kimi's and Granite's name
             given.setdefault("thinking", given["enable_thinking"])
         text = _render(source, given)

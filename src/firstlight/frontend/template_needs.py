@@ -7,8 +7,6 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from jinja2.utils import Namespace
-
 from firstlight.errors import RequestError
 from firstlight.frontend import history, jinja
 from firstlight.frontend.history import Needs
@@ -27,19 +25,9 @@ USER, ANSWER = {"role": "user", "content": "Question"}, {"role": "assistant", "c
 SHAPES = (Needs(), Needs(arguments="text"), Needs(null_content=True), Needs(arguments="text", null_content=True))
 
 
-class _Assignable(dict[str, Any]):
-    """A copy of a message that passes for a namespace, the only thing whose attributes Jinja lets a template set."""
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return Namespace
-
-
-def unusual_variables(source: str, messages: list[Message], tools: history.Definitions | None) -> dict[str, Any]:
-    """Templates written for llama.cpp change their messages. FireFunction's adds two variables to its text."""
-    variables: dict[str, Any] = {}
-    if re.search(r"set message\.\w+ *=", source):
-        variables["messages"] = list(map(_Assignable, messages))
+def unusual_variables(source: str, tools: history.Definitions | None) -> dict[str, str]:
+    """FireFunction's template fails without these two, which it adds to its text."""
+    variables = {}
     if re.search(r"\+ functions\b", source):
         variables["functions"] = json.dumps(tools or [], ensure_ascii=False, indent=4, default=str)
     if re.search(r"\+ datetime\b", source):  # without the time of day, which would change every prompt's start
@@ -68,7 +56,7 @@ class _Trials:
         """Nothing, if the template refuses them."""
         messages, tools = history.fit(self._source, needs, None, messages, self._tools)
         variables: dict[str, Any] = {"messages": messages, "tools": tools, "documents": None}
-        variables |= unusual_variables(self._source, messages, tools)
+        variables |= unusual_variables(self._source, tools)
         try:
             return jinja.render(
                 self._source, variables | {"add_generation_prompt": True, "bos_token": "", "eos_token": ""}
