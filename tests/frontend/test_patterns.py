@@ -69,6 +69,11 @@ def test_what_no_grammar_can_say(pattern):
         automata.conjuncts(regex_syntax.searching(pattern))
 
 
+def test_a_class_that_leaves_out_both_sides_of_the_surrogates():
+    walker = Walker.of_schema({"type": "string", "pattern": r"^[\u{10000}-\u{10FFFF}]$"})
+    assert [walker.accepts(f'"{text}"') for text in "🙂\ud7ff\ue000"] == [True, False, False]
+
+
 def test_a_pattern_that_backtracks_for_ever_elsewhere():
     assert not automata.matches(regex_syntax.searching("^(a+)+$"), "a" * 200 + "!")
 

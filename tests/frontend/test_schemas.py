@@ -19,7 +19,9 @@ from openai.lib._pydantic import to_strict_json_schema
 from pydantic import BaseModel, Field
 
 from firstlight.config import limits
+from firstlight.frontend.json_grammar import SOME_WHITESPACE
 from firstlight.frontend.schemas.document import SchemaError
+from firstlight.frontend.schemas.lark_rules import json_rule
 from firstlight.frontend.schemas.lowering import lower
 from support.walks import Walker
 
@@ -129,6 +131,49 @@ def test_what_is_enforced(schema, good, bad):
     assert lost(schema) == []
     walker = assert_sound(schema)
     assert [value for value in good + bad if walker.accepts(json.dumps(value))] == good
+
+
+WORDS = ["café", "北京 🙂", 'a"\\\tb', "<é>", "é" * 9]
+
+
+@pytest.mark.parametrize(
+    "text", [TEXT, TEXT | {"maxLength": 8}, TEXT | {"pattern": "^[^<>]*$"}, TEXT | {"pattern": "é", "maxLength": 4}]
+)
+def test_a_character_may_be_written_as_an_escape(text):
+    """Many models were trained on such JSON. One that cannot finish an escape writes another character."""
+    schema = shut(list={"type": "array", "items": text}, map={"type": "object", "propertyNames": text})
+    walker, validator = Walker.of_schema(schema), jsonschema.Draft202012Validator(schema)
+    values = [{"list": [word]} for word in WORDS] + [{"map": {word: 1}} for word in WORDS]
+    for escapes in (True, False):
+        accepted = [value for value in values if walker.accepts(json.dumps(value, ensure_ascii=escapes))]
+        assert accepted == list(filter(validator.is_valid, values))
+    assert not walker.accepts(r'{"list": ["\ud83dé"]}')
+
+
+LINE = TEXT | {"pattern": "^a.*$"}
+PARTS = [1, "a", "b", [], ["a"], ["a", 1], ["a", 1, 1], [1], {}, {"a": 1}, {"b": 1}, {"a": 1, "b": 1}, {"b": 1, "c": 1}]
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {},
+        {"type": "array", "prefixItems": [TEXT], "items": INT, "minItems": 1, "maxItems": 2},
+        {"type": "array", "prefixItems": [TEXT, INT], "items": False},
+        {"anyOf": [{"enum": ["b", 1]}, LINE, shut(a=INT, b=INT), {"type": "array", "maxItems": 0}]},
+        holding("b", a=False, b=INT) | {"maxProperties": 1},
+        {"type": "object", "minProperties": 2},
+        {"type": "object", "patternProperties": {"^[bc]": {}}, "additionalProperties": False, "maxProperties": 1},
+    ],
+)
+def test_a_schema_that_is_written_out_as_rules_allows_the_same_values(part):
+    schema = shut("line", "part", line=LINE, part=part)
+    walker = Walker("start: " + (rule := json_rule(lower(schema).schema, SOME_WHITESPACE)))
+    values = [{"line": "aé", "part": value} for value in PARTS]
+    expected = list(filter(jsonschema.Draft202012Validator(schema).is_valid, values))
+    for indent in (None, 2):
+        assert [value for value in values if walker.accepts(json.dumps(value, indent=indent))] == expected
+    assert rule.startswith("%lark")
 
 
 def test_openapis_nullable_and_unset_keywords():

@@ -93,7 +93,8 @@ def test_templates_that_want_other_variables_or_fail_on_tools(trusting):
     fire = "{{ 'functools[ ' + functions + ' on ' + datetime }}" + PLAIN
     assert '"name": "weather"' in prompt(trusting, chat_template=fire, tools=[WEATHER])
     assigning = "{% for message in messages %}{% set message.role = 'you' %}{% endfor %}" + PLAIN
-    assert prompt(trusting, chat_template=assigning) == "you:hi|"
+    refused = trusting.post(CHAT, {"messages": HELLO, "chat_template": assigning})  # as transformers refuses it
+    assert (refused.status_code, "non-namespace" in refused.text) == (400, True)
     counting = "{{ tools | length }}" + PLAIN
     assert '"name": "weather"' in prompt(trusting, chat_template=counting, tools=[WEATHER])
     failing = "{# <tool_call> #}{{ raise_exception('No') if tools }}" + PLAIN
@@ -165,6 +166,12 @@ def test_custom_tools(actor):
     assert '{"input": "1 + 1"}' in prompt(actor, messages=history, tools=[custom()])
     faulty = {"messages": HELLO, "tools": [custom(syntax="lark", definition="start: nothing")]}
     assert "'nothing' is not defined" in actor.post(CHAT, faulty).json()["error"]["message"]
+
+
+def test_a_custom_tools_grammar_allows_escapes(actor):
+    tool = custom(syntax="lark", definition='start: ("+" /.*/ LF)+\n%import common.LF')
+    actor.say(hermes("run", json.dumps({"input": "+café 🙂\n"})))
+    assert custom_input(actor, tools=[tool]) == "+café 🙂\n"
 
 
 def test_a_custom_tools_grammar_holds_bare_text_too(trusting):

@@ -8,7 +8,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from firstlight.frontend.json_grammar import NO_WHITESPACE, json_rule
+from firstlight.frontend.json_grammar import NO_WHITESPACE
+from firstlight.frontend.schemas.lark_rules import json_rule
 from firstlight.frontend.schemas.lowering import lower
 
 SPECIAL = ["<eos>", "<call>", "</call>"]

@@ -8,6 +8,7 @@ from firstlight.config.structure import StructuredOutputsParams
 from firstlight.console import listing, log
 from firstlight.errors import RequestError
 from firstlight.frontend.schemas.document import Note, SchemaError
+from firstlight.frontend.schemas.lark_rules import json_rule
 from firstlight.frontend.schemas.lowering import lower
 
 # Enough for indented JSON. Without a cap, a model that is unsure fills its whole reply with spaces.
@@ -60,11 +61,6 @@ def enforceable(
     if lowered.notes:
         log_once(text, subject, lowered.notes)
     return lowered.schema
-
-
-def json_rule(schema: dict[str, Any], spacing: dict[str, Any]) -> str:
-    """An enforceable schema as the body of a Lark rule. Each such rule is a root for its own `$ref`s."""
-    return "%json " + json.dumps(schema | {"x-guidance": spacing}, ensure_ascii=False)
 
 
 def spacing_of(structure: StructuredOutputsParams) -> dict[str, Any]:

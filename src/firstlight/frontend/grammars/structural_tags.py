@@ -10,9 +10,10 @@ from firstlight.config import limits
 from firstlight.config.structure import StructuredOutputsParams
 from firstlight.errors import RequestError
 from firstlight.frontend.grammars import tag_formats as formats
-from firstlight.frontend.json_grammar import answer_schema, json_rule, spacing_of
+from firstlight.frontend.json_grammar import answer_schema, spacing_of
 from firstlight.frontend.parsers.formats import TOOL_FORMATS
 from firstlight.frontend.parsers.lark import ANYTHING, BLANK, LarkBuilder, without
+from firstlight.frontend.schemas.lark_rules import json_rule
 from firstlight.frontend.turns import checkpoint
 
 FIELD = "structured_outputs"

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from firstlight.config import limits
-from firstlight.frontend.json_grammar import NO_WHITESPACE, json_rule
+from firstlight.frontend.json_grammar import NO_WHITESPACE
 from firstlight.frontend.parsers import schema as schemas
+from firstlight.frontend.schemas.lark_rules import json_rule
 from firstlight.frontend.turns import checkpoint
 
 BUILT_BYTES = 8 * limits.GRAMMAR_BYTES  # a grammar spells out what its schemas say in a word, such as a format

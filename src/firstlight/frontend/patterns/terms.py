@@ -98,7 +98,11 @@ def behind(term: Term, negated: bool = False) -> Term:
 
 
 def word(text: str) -> Term:
-    return sequence(*(chars([(ord(character), ord(character))]) for character in text))
+    return sequence(*map(one_of, text))
+
+
+def one_of(characters: str) -> Term:
+    return chars((ord(character), ord(character)) for character in characters)
 
 
 EMPTY, NOTHING, ANY = Term("sequence"), Term("chars"), chars([(0, LAST)])
@@ -140,6 +144,8 @@ def _class(ranges: Ranges) -> str:
     if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
         return _character(ranges[0][0])
     negated = not ranges or ranges[-1][1] == LAST
+    if any(high + 1 == SURROGATES[0] for _, high in others) and any(low - 1 == SURROGATES[1] for low, _ in others):
+        others = merged([*others, SURROGATES])  # Rust would take the two ends of that gap to lie outside the ranges
     spans = (_character(low) + f"-{_character(high)}" * (high > low) for low, high in (others if negated else ranges))
     return f"[{'^' * negated}{''.join(spans)}]"
 

@@ -158,7 +158,8 @@ def _counted(context: Context, case: Case, whole: Schema) -> Iterator[Schema]:
     """llguidance counts properties only where none is optional, so the ways to reach the count are spelled out."""
     (least, most), required, members = case.counts("Properties"), whole["required"], whole["properties"]
     optional = [key for key, member in members.items() if member is not False and key not in required]
-    has_others = whole["additionalProperties"] is not False or any(whole.get("patternProperties", {}).values())
+    unlisted = [whole["additionalProperties"], *whole.get("patternProperties", {}).values()]
+    has_others = any(member is not False for member in unlisted)
     if least <= len(required) and most >= (math.inf if has_others else len(required) + len(optional)):
         yield whole
         return
