@@ -85,7 +85,7 @@ def test_the_metrics_name_those_in_use(server):
         return next(own for own in server.get("/metrics").text.splitlines() if own.startswith("vllm:lora_requests"))
 
     assert 'max_lora="2",running_lora_adapters="",waiting_lora_adapters=""' in line()
-    asked = body("regex", 1900) | {"stream": True, "n": 64}
+    asked = body("regex", 1900) | {"stream": True, "n": 64, "temperature": 1}
     with httpx.stream("POST", f"{server.url}/v1/completions", json=asked, trust_env=False) as reply:
         assert reply.status_code == 200, reply.read()
         wait_until(lambda: 'running_lora_adapters="regex"' in line())
