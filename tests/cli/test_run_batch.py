@@ -1,5 +1,6 @@
 import asyncio
 import json
+import signal
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from firstlight.cli import batch_runner
 from firstlight.cli.main import main
 from firstlight.config import limits
 from firstlight.engine.core import Engine
-from support.servers import mock_site
+from support.servers import COMMAND, mock_site, wait_until
 
 CHAT = [{"role": "user", "content": "Grüß dich"}]
 
@@ -18,6 +19,11 @@ CHAT = [{"role": "user", "content": "Grüß dich"}]
 def line(custom_id, url="/v1/completions", **body):
     body = body or {"prompt": "Once", "max_tokens": 2}
     return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def obey_ctrl_c():
+    """A shell has its background jobs ignore it, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @pytest.fixture
@@ -65,7 +71,7 @@ def test_a_bad_line_fails_alone_with_its_number(batch, monkeypatch):
         line("a").replace("POST", "GET").encode(): "must be POST",
         line("a", "/v1/audio/speech").encode(): "/v1/embeddings",
         line("a", "/v1/load_lora_adapter").encode(): "A batch takes",
-        line("a", prompt="Once", model="gpt").encode(): "does not exist",
+        line("a", prompt="Once", model="gpt").encode(): "pass it as --served-model-name",
         line("a", prompt="Once", stream=True).encode(): "stream",
         line("a", prompt=[5] * 300).encode(): "context length",
         line("a", prompt="Once", allowed_token_ids=[2], min_tokens=2).encode(): "No token is allowed",
@@ -77,6 +83,28 @@ def test_a_bad_line_fails_alone_with_its_number(batch, monkeypatch):
         assert result["error"]["message"].startswith(f"Line {3 * place + 1}: ")
         assert cause in result["error"]["message"]
         assert 400 <= result["response"]["status_code"] < 500
+
+
+def test_a_broken_line_keeps_its_id_and_repeated_ids_are_reported(batch, caplog, capsys):
+    lines = [line("a"), line("nan", prompt=float("nan")), line("a"), line("latin", prompt="caf\xe9"), line("a")]
+    results = batch("\n".join(lines).encode("latin-1"))
+    outcomes = [(item["custom_id"], item["response"]["status_code"]) for item in results]
+    assert outcomes == [("a", 200), ("nan", 400), ("a", 200), ("latin", 400), ("a", 200)]
+    assert "repeat an earlier custom_id: 3, 5." in caplog.text + capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_ctrl_c_leaves_whole_lines_and_says_how_many(tiny, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    source.write_text("\n".join(line(index, prompt="Once", max_tokens=200, ignore_eos=True) for index in range(20_000)))
+    command = [*COMMAND, "run-batch", "-i", source, "-o", output, tiny, "--max-num-seqs", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=obey_ctrl_c) as process:
+        wait_until(lambda: output.exists() and output.stat().st_size)
+        process.send_signal(signal.SIGINT)
+        said = process.communicate(timeout=120)[1]
+    ids = [json.loads(item)["custom_id"] for item in output.read_bytes().splitlines()]
+    assert (process.returncode, ids, "Traceback" in said) == (130, list(range(len(ids))), False)
+    assert f"the first {len(ids)} of 20000 requests" in said
 
 
 @pytest.mark.parametrize(
@@ -122,7 +150,10 @@ def test_a_dead_engine_ends_the_run(batch, monkeypatch, capsys):
         ("-i in -o ./in", "is the input file"),
         ("-i in -o http://127.0.0.1/out", "uploads nothing"),
         ("-i array -o new", "one JSON object on each line"),
-        ("-i old -o new", "not a batch file"),
+        ("-i packed -o new", "is a JSON array"),
+        ("-i old -o new", "not a batch file. Line 1 is not a whole JSON object: 'earlier results'"),
+        ("-i bodies -o new", "Line 2 has no custom_id, url or body"),
+        ("-i http://[ -o new", "cannot be read"),
         ("-i in", "-o (--output-file) is missing"),
         ("-i in -o old", "model-not-found"),
         ("--input_file=in --output-file new", "model-not-found"),
@@ -131,6 +162,7 @@ def test_a_dead_engine_ends_the_run(batch, monkeypatch, capsys):
 def test_a_refusal_comes_before_the_model_and_changes_no_file(tmp_path, monkeypatch, capsys, flags, cause):
     monkeypatch.chdir(tmp_path)
     contents = {"in": line("a"), "old": "earlier results", "array": f"[\n{line('a')},\n{line('b')}\n]"}
+    contents |= {"packed": f"[{line('a')},\n{line('b')}\n]", "bodies": '\n{"prompt": "Once"}'}
     for name, content in contents.items():
         (tmp_path / name).write_text(content)
     (tmp_path / "link").hardlink_to(tmp_path / "in")

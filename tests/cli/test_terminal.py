@@ -5,11 +5,14 @@ from unittest import mock
 
 import pytest
 
+from firstlight import LLM, LoRARequest, SamplingParams
 from firstlight.cli import terminal
 from firstlight.cli.main import main
 from firstlight.config.chatting import STEADY, chat_defaults
 from firstlight.config.resolve import resolve
+from firstlight.console import inert
 from firstlight.frontend.intake import Intake
+from support.adapters import write_adapter
 from support.scripted import scripted, scripted_engine
 from support.servers import mock_site, wait_until
 
@@ -44,7 +47,7 @@ def talk(request, monkeypatch, capsys):
     def run(*arguments, typed="", reply="Fine."):
         asked, build = [], Intake.request
         model.say(reply)
-        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed) if isinstance(typed, str) else typed)
         capsys.readouterr()
         with mock.patch.object(Intake, "request", lambda *given: asked.append(build(*given)) or asked[-1]):
             status = main([*arguments, *(["--url", f"{model.url}/v1", "--api-key", "key"] if model.url else ["m"])])
@@ -67,6 +70,40 @@ def test_commands_steer_the_conversation(talk):
     ]
     assert "Forget the conversation" in err
     assert "no command /nonsense" in err
+
+
+def test_a_command_is_never_sent_to_the_model_unless_it_is_quoted(talk):
+    asked = talk("chat", typed='one\n/Clear all\n"""/bye"""\n/help me\n/exit now\ntwo\n')[3]
+    assert [("one" in item.prompt.text, "/bye" in item.prompt.text) for item in asked] == [(True, False), (False, True)]
+
+
+def test_ctrl_c_or_a_stray_byte_drops_only_the_message_being_typed(talk):
+    keyboard = mock.Mock(spec=["readline", "isatty"])
+    keyboard.readline.side_effect = ['"""half\n', KeyboardInterrupt, "caf\udce9\n", "whole\n", ""]
+    status, _, err, (asked,) = talk("chat", typed=keyboard)
+    assert (status, "half" in asked.prompt.text, "whole" in asked.prompt.text) == (0, False, True)
+    assert "not UTF-8" in err
+
+
+def test_a_pipe_that_is_not_utf8_is_refused(talk):
+    status, _, err, asked = talk("chat", typed="one\ntwo\n".encode("utf-16").decode(errors="surrogateescape"))
+    assert (status, asked, "not UTF-8" in err) == (1, [], True)
+
+
+def test_a_character_that_the_locale_lacks_is_spelled_out(talk, monkeypatch):
+    monkeypatch.setattr("sys.stdout", screen := io.TextIOWrapper(io.BytesIO(), "latin-1"))
+    assert (talk("chat", "-q", "Hi", reply="é 你")[0], screen.buffer.getvalue()) == (0, b"\xe9 \\u4f60\n")
+
+
+@pytest.mark.slow
+def test_a_loaded_model_answers_with_its_adapter(tiny, tmp_path, capsys):
+    request = LoRARequest("mine", 1, write_adapter(tiny, tmp_path / "adapter", strength=3))
+    llm, params = LLM(tiny, enable_lora=True), SamplingParams(temperature=0)
+    tuned, plain = (llm.generate("Once", params, lora_request=item)[0].outputs[0].text for item in (request, None))
+    assert tuned != plain
+    command = ["complete", str(tiny), "--lora-modules", f"mine={request.path}", "-q", "Once", "--temperature", "0"]
+    for flags, text in (([], tuned), (["--model-name", str(tiny)], plain)):
+        assert (main([*command, *flags]), capsys.readouterr().out) == (0, f"{inert(text)}\n")
 
 
 def test_reasoning_is_shown_apart_and_not_sent_back(talk):
@@ -132,6 +169,8 @@ def test_q_beside_a_model_is_still_quantization(loaded, monkeypatch):
         ("--api-key key --model-name other", "This server has: m"),
         ("--api-key key --max-model-len 5", "--max-model-len is for a model that is loaded here"),
         ("--api-key key --temperature hot", "--temperature must be a number"),
+        ("--api-key key some-model --model-name other", "neither the MODEL to load"),
+        ("--url http://me:secret@127.0.0.1", "pass the key with --api-key"),
         ("--url file:///tmp", "no http or https address"),
     ],
 )
@@ -140,6 +179,11 @@ def test_mistakes_name_their_cause(server, monkeypatch, capsys, flags, cause):
     monkeypatch.setattr(terminal, "USUAL_URL", server.url)
     assert main(["chat", "-q", "Hi", *flags.split()]) != 0
     assert cause in capsys.readouterr().err
+
+
+def test_a_wrong_model_name_is_refused_before_the_first_message(server, capsys):
+    assert main(["chat", "--url", f"{server.url}/v1/models", "--api-key", "key", "other"]) == 1
+    assert "The model 'other' does not exist. This server has: m." in capsys.readouterr().err
 
 
 def test_a_server_that_is_down(capsys):

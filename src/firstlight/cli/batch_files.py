@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import stat
 import sys
@@ -12,9 +13,10 @@ import urllib.request
 from collections.abc import Iterator
 from http.client import HTTPException
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from firstlight.config import limits
+from firstlight.console import listing, log
 from firstlight.errors import Cause, FirstlightError, StartError
 
 DOWNLOAD_SECONDS = 60  # of silence
@@ -25,6 +27,14 @@ class Line(NamedTuple):
     number: int
     content: bytes | None  # UTF-8; None if it is past the limit
 
+    def fields(self) -> dict[str, Any]:
+        """Read leniently, so that a line with a NaN or a stray byte still has its custom_id. Empty for no object."""
+        try:
+            found = json.loads((self.content or b"").decode(errors="replace"))
+        except (ValueError, RecursionError):
+            return {}
+        return found if isinstance(found, dict) else {}
+
 
 def _wrong(message: str, *fixes: str) -> StartError:
     return StartError(Cause.BAD_ARGUMENT, message, *fixes)
@@ -34,16 +44,22 @@ def _is_address(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
 
-def _is_request(content: bytes | None) -> bool:
-    try:
-        fields = json.loads(content or b"")
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(fields, dict) and bool(fields.keys() & {"custom_id", "url", "body"})
+def _no_batch(name: str, first: Line) -> StartError:
+    fix = f"write one JSON object on each line: {EXAMPLE}"
+    if (content := first.content or b"").startswith(b"["):
+        return _wrong(f"The input {name} is a JSON array, not a batch file.", "convert it with `jq -c '.[]'`", fix)
+    problem = "has no custom_id, url or body" if first.fields() else "is not a whole JSON object"
+    shown = content[:80].decode(errors="replace")
+    return _wrong(f"The input {name} is not a batch file. Line {first.number} {problem}: {shown!r}", fix)
+
+
+def _opens_array(line: Line) -> bool:
+    """An array that goes on in the next lines, of which the last may pass for a request."""
+    return bool(re.fullmatch(rb"\[(\s*\{.*[^\]])?", line.content or b""))
 
 
 class BatchInput:
-    """A file, a pipe (`-` is standard input) or a download. It is read twice: first to count its lines."""
+    """A file, a pipe (`-` is standard input) or a download. It is read twice: first to check and count its lines."""
 
     def __init__(self, name: str, scratch: str | None, stack: contextlib.ExitStack) -> None:
         try:
@@ -57,17 +73,34 @@ class BatchInput:
             file.seek(0)
             # Bytes that are no text stay as they are, and fail their own line.
             self._text = io.TextIOWrapper(file, json.detect_encoding(file.read(4)), "surrogateescape")
-            self.count = sum(1 for _ in self)
-        except (OSError, HTTPException, ValueError) as error:
+            self.count = self._survey(name)
+        except (OSError, HTTPException, UnicodeError) as error:
             raise _wrong(f"The input {name} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
-        first = next(iter(self), None)
-        if first and ((first.content or b"").strip() == b"[" or not any(_is_request(line.content) for line in self)):
-            raise _wrong(f"The input {name} is not a batch file.", f"write one JSON object on each line: {EXAMPLE}")
+
+    def _survey(self, name: str) -> int:
+        """Counts the lines. It refuses a file with no request, and warns of ids that cannot tell results apart."""
+        count, has_request, seen, repeats = 0, False, set[int](), list[str]()
+        for line in self:
+            count, fields = count + 1, line.fields()
+            has_request |= bool(fields.keys() & {"custom_id", "url", "body"})
+            if fields.get("custom_id") is not None:
+                if (key := hash(repr(fields["custom_id"]))) in seen:
+                    repeats.append(str(line.number))
+                seen.add(key)
+        if (first := next(iter(self), None)) and (not has_request or _opens_array(first)):
+            raise _no_batch(name, first)
+        if repeats:
+            advice = "They are answered too, so match the results by their order."
+            log.warning("These lines repeat an earlier custom_id: %s. %s", listing(repeats), advice)
+        return count
 
     @staticmethod
     def _open(name: str) -> IO[bytes]:
         if _is_address(name):
-            response: IO[bytes] = urllib.request.urlopen(name, timeout=DOWNLOAD_SECONDS)
+            try:
+                response: IO[bytes] = urllib.request.urlopen(name, timeout=DOWNLOAD_SECONDS)
+            except ValueError as error:  # a malformed address
+                raise OSError(error) from error
             return response
         return os.fdopen(os.dup(sys.stdin.fileno()), "rb") if name == "-" else Path(name).expanduser().open("rb")
 
@@ -90,6 +123,7 @@ class BatchOutput:
         if _is_address(name):
             raise _wrong("The output must be a file: firstlight uploads nothing.", "write a file, then upload that")
         self._name, self._path = name, None if name == "-" else Path(name).expanduser()
+        self.count = 0  # of the lines written
         try:
             self._is_unused = self._path is not None and not os.path.lexists(self._path)
             file = self._path.open("ab") if self._path else os.fdopen(os.dup(sys.stdout.fileno()), "wb")
@@ -110,6 +144,7 @@ class BatchOutput:
         try:
             self._file.write(line + b"\n")
             self._file.flush()
+            self.count += 1
         except BrokenPipeError:
             raise
         except OSError as error:

@@ -1,12 +1,14 @@
 """Answers a batch file's lines through the server's own routes, many at a time, and writes them in order."""
 
 import asyncio
+import sys
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
+from tqdm import tqdm
 
 from firstlight.cli.batch_files import EXAMPLE, Line
 from firstlight.config import limits
@@ -46,12 +48,25 @@ def _route(fields: dict[str, Any]) -> str:
     raise RequestError(f"url is {fields['url']!r:.200}. A batch takes these: {', '.join(ROUTES)}.", "url")
 
 
+def _problem(line: Line, error: dict[str, Any]) -> dict[str, Any]:
+    message = f"Line {line.number}: {error['message']}"
+    if (error["code"], error["param"]) == (404, "model"):
+        message += " To answer to that name, pass it as --served-model-name."
+    return error | {"message": message, "line": line.number}
+
+
+def _salvaged_id(line: Line) -> str | int | None:
+    """Of a line that is not valid JSON."""
+    found = line.fields().get("custom_id")
+    return found if isinstance(found, int) or (isinstance(found, str) and found.isprintable()) else None
+
+
 class BatchRunner:
     def __init__(self, service: Service, most_running: int) -> None:
         self._service, self._most_running = service, most_running
         self._running = self._running_bytes = self._waiting_bytes = 0
         self._changed = asyncio.Event()
-        self.written = self.failed = 0
+        self.failed = 0
 
     async def run(
         self, lines: Iterable[Line], write: Callable[[bytes], object], advance: Callable[[int], object]
@@ -84,28 +99,28 @@ class BatchRunner:
     def _write(self, outcome: Outcome, write: Callable[[bytes], object]) -> None:
         write(outcome.content)
         self._waiting_bytes -= len(outcome.content)
-        self.written += 1
         self.failed += outcome.failure is not None
         if outcome.failure and self.failed <= LOGGED_FAILURES:
-            log.warning("%s", inert(outcome.failure))
+            with tqdm.external_write_mode(sys.stderr):
+                log.warning("%s", inert(outcome.failure))
 
     async def _answer(self, line: Line, advance: Callable[[int], object]) -> Outcome:
-        request_id, fields, problem = uuid.uuid4().hex, dict[str, Any](), None
+        request_id, custom_id, problem = uuid.uuid4().hex, None, None
         try:
             if line.content is None:
                 raise RequestError(f"It is longer than the limit of {limits.BODY_BYTES >> 20} MiB.", status=413)
-            fields = decode(line.content)
-            body: object = msgspec.Raw(await self._reply(_route(fields), fields["body"], request_id))
+            custom_id = (fields := decode(line.content)).get("custom_id")
+            body: Any = msgspec.Raw(await self._reply(_route(fields), fields["body"], request_id))
         except Exception as error:
-            body = details = error_body(error)
-            problem = details["error"] | {"message": f"Line {line.number}: {details['error']['message']}"}
-            problem["line"] = line.number
+            body = error_body(error)
+            problem = _problem(line, body["error"])
+            custom_id = _salvaged_id(line) if custom_id is None else custom_id
         finally:
             self._running -= 1
             self._running_bytes -= len(line.content or b"")
             self._changed.set()
         response = {"status_code": problem["code"] if problem else 200, "request_id": request_id, "body": body}
-        record = {"id": f"batch_req_{request_id}", "custom_id": fields.get("custom_id")}
+        record = {"id": f"batch_req_{request_id}", "custom_id": custom_id}
         content = msgspec.json.encode(record | {"response": response, "error": problem})
         self._waiting_bytes += len(content)
         advance(1)

@@ -1,17 +1,18 @@
 """firstlight chat: a conversation in the terminal."""
 
+import contextlib
 import re
 import sys
-from collections.abc import Iterator
 
 from firstlight.cli.speakers import Messages
-from firstlight.cli.terminal import Terminal, note, open_terminal, print_reply, read_lines
+from firstlight.cli.terminal import Terminal, note, open_terminal, print_reply, read_all, read_line
 from firstlight.errors import EngineError, RequestError
 
 USAGE = "firstlight chat MODEL [flags]\n       firstlight chat [--url URL] [--model-name NAME] [--api-key KEY]"
 FLAGS = {"system-prompt TEXT": "Start the conversation with this system message."}
 GREETING = "Type a message. /help lists the commands, and /bye leaves."
 QUOTES = '"""'
+COMMANDS = ("/clear", "/system", "/bye", "/exit", "/quit", "/help", "/?")
 HELP = f"""/clear        Forget the conversation.
 /system TEXT  Set the system prompt; with no text, remove it.
 /bye          Leave. So do /exit, /quit and Ctrl-D.
@@ -56,11 +57,17 @@ class Conversation:
             note(HELP if command in ("/help", "/?") else f"There is no command {command}. /help lists them.")
 
 
-def _quoted(text: str, lines: Iterator[str]) -> str:
-    """From after the opening quotes to the closing ones."""
-    while not text.rstrip().endswith(QUOTES) and (line := next(lines, None)) is not None:
-        text += f"\n{line}"
-    return text.rstrip().removesuffix(QUOTES).strip("\n")
+def _read_message() -> str:
+    """One line or, if it opens triple quotes, all up to the line that closes them."""
+    text = read_line().lstrip()
+    with contextlib.suppress(EOFError):
+        while text.startswith(QUOTES) and not text[len(QUOTES) :].rstrip().endswith(QUOTES):
+            text += "\n" + read_line("... ")
+    return text.rstrip()
+
+
+def _unquoted(text: str) -> str:
+    return text[len(QUOTES) :].removesuffix(QUOTES).strip("\n") if text.startswith(QUOTES) else text
 
 
 def run(arguments: list[str]) -> int:
@@ -70,14 +77,14 @@ def run(arguments: list[str]) -> int:
         conversation.answer(terminal.given["quick"], may_interrupt=False)
         return 0
     note(GREETING)
-    for line in (lines := read_lines("/bye or Ctrl-D")):
-        command, _, rest = (text := line.strip()).partition(" ")
-        if command in ("/bye", "/exit", "/quit"):
+    for text in filter(None, read_all(_read_message, "/bye or Ctrl-D")):
+        word, *rest = text.split(maxsplit=1)
+        if (command := word.lower()) in ("/bye", "/exit", "/quit"):
             break
         # A message may start with a path, or with a model's own switch, such as /no_think.
-        if command == "/system" or (re.fullmatch(r"/([a-z]+|\?)", command) and not rest):
-            conversation.obey(command, rest.strip())
-        elif text := _quoted(text[len(QUOTES) :], lines) if text.startswith(QUOTES) else text:
+        if command in COMMANDS or re.fullmatch(r"/[a-z]+", text):
+            conversation.obey(command, "".join(rest))
+        elif text := _unquoted(text):
             try:
                 conversation.answer(text)
             except (RequestError, EngineError) as error:

@@ -2,7 +2,7 @@
 
 import sys
 
-from firstlight.cli.terminal import note, open_terminal, print_reply, read_lines
+from firstlight.cli.terminal import note, open_terminal, print_reply, read_all, read_line
 from firstlight.errors import EngineError, RequestError
 
 USAGE = "firstlight complete MODEL [flags]\n       firstlight complete [--url URL] [--model-name NAME] [--api-key KEY]"
@@ -15,7 +15,7 @@ def run(arguments: list[str]) -> int:
         print_reply(speaker.reply(terminal.given["quick"], terminal.sampling), shows_stats, may_interrupt=False)
         return 0
     note("Type a text to continue. Ctrl-D leaves.")
-    for line in filter(str.strip, read_lines("Ctrl-D")):
+    for line in filter(str.strip, read_all(read_line, "Ctrl-D")):
         try:
             print_reply(speaker.reply(line, terminal.sampling), shows_stats)
         except (RequestError, EngineError) as error:

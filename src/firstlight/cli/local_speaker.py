@@ -1,5 +1,6 @@
 """Answers in the terminal from a model in this process."""
 
+import dataclasses
 from collections.abc import Generator
 from typing import Any
 
@@ -12,8 +13,10 @@ from firstlight.startup.start import Started
 
 
 class LocalSpeaker:
-    def __init__(self, started: Started) -> None:
+    def __init__(self, started: Started, name: str) -> None:
+        """`name` is the model's own, or an adapter's."""
         require_generation(started.intake.pooling)
+        self._adapter = started.adapters.get(name)
         self._intake, self._engine = started.intake, started.engines[0]
         self._chat_defaults = {"max_tokens": None} | chat_defaults(started.intake.defaults, started.plan.settings)
 
@@ -24,7 +27,8 @@ class LocalSpeaker:
         else:
             tokens, defaults = intake.chat_prompt(prompt), self._chat_defaults
             config = ParserConfig.after(tokens.text or "", intake.reply_format)
-        request = intake.request("terminal", tokens, intake.pattern(SamplingParams(**defaults | sampling)))
+        pattern = intake.pattern(SamplingParams(**defaults | sampling))
+        request = intake.request("terminal", dataclasses.replace(tokens, adapter=self._adapter), pattern)
         markers = config.special_tokens(intake.tokenizer)
         parser, count = ReplyParser(config, tuple(markers.values())), 0
         request.visible, request.stream = frozenset(markers), True

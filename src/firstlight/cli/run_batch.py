@@ -43,8 +43,6 @@ async def _answer_all(started: Started, source: BatchInput, write: Callable[[byt
             await runner.run(source, write, advance)
     finally:
         service.close()
-        if runner.written < source.count:
-            log.warning("The output has the results of the first %d of %d requests.", runner.written, source.count)
     return runner.failed
 
 
@@ -66,13 +64,11 @@ def run(arguments: list[str]) -> int:
         output = BatchOutput(given["output-file"], source, stack)
         started = start(settings) if source.count else None
         output.begin()
-        failed = asyncio.run(_answer_all(started, source, output.write, most)) if started else 0
+        try:
+            failed = asyncio.run(_answer_all(started, source, output.write, most)) if started else 0
+        finally:
+            if output.count < source.count:
+                log.warning("The output has the results of the first %d of %d requests.", output.count, source.count)
     where = ' Each of those has its cause under "error".' if failed else ""
-    log.info(
-        "%s of %s requests were answered, and %s failed.%s",
-        f"{source.count - failed:,}",
-        f"{source.count:,}",
-        f"{failed:,}",
-        where,
-    )
+    log.info(f"{source.count - failed:,} of {source.count:,} requests were answered, and {failed:,} failed.{where}")
     return 0

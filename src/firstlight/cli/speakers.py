@@ -1,5 +1,6 @@
 """Who answers in the terminal: a server. `local_speaker` has the other kind, a model in this process."""
 
+import contextlib
 import json
 import urllib.error
 import urllib.request
@@ -58,11 +59,13 @@ class ServerSpeaker:
         if not is_sound:
             message = f"--url is {url!r}, which is no http or https address."
             raise StartError(Cause.BAD_ARGUMENT, message, "write it like http://localhost:8000/v1")
+        if "@" in parts.netloc:
+            raise StartError(Cause.BAD_ARGUMENT, "--url has a user name or a password.", "pass the key with --api-key")
         if key and not (key.isascii() and key.isprintable()):
             raise StartError(
                 Cause.BAD_ARGUMENT, "The API key has a character that is not plain ASCII.", "copy it again"
             )
-        path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+        path = parts.path.rstrip("/").removesuffix("/models").removesuffix("/completions").removesuffix("/chat")
         self.url, self._key = f"{parts.scheme}://{parts.netloc}{path or '/v1'}", key
         is_here = parts.hostname in ("127.0.0.1", "localhost", "::1")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_here else None))
@@ -81,12 +84,19 @@ class ServerSpeaker:
                 fix = "Check --url, which usually ends in /v1, or pass --model-name."
                 raise EngineError(f"Asking {self.url}/models for a model failed. {cause} {fix}") from error
             return
-        if any(isinstance(card, dict) and card.get("owned_by") == "firstlight" for card in cards):
-            try:
-                with self._open(f"{self.url.removesuffix('/v1')}/about") as response:
-                    self._chat_defaults = dict(json.load(response)["defaults"])
-            except (EngineError, ValueError, LookupError, TypeError):  # behind a proxy that passes on only /v1
-                self._chat_defaults = {}
+        # Other servers answer to names that they do not list, and have no /about.
+        ours = [
+            str(card.get("id")) for card in cards if isinstance(card, dict) and card.get("owned_by") == "firstlight"
+        ]
+        if not ours:
+            return
+        if self.name not in ours:
+            raise RequestError(f"The model {self.name!r} does not exist. This server has: {', '.join(ours)}.")
+        with (
+            contextlib.suppress(EngineError, ValueError, LookupError, TypeError),  # a proxy may pass on only /v1
+            self._open(f"{self.url.removesuffix('/v1')}/about") as response,
+        ):
+            self._chat_defaults = dict(json.load(response)["defaults"])
 
     def _open(self, url: str, body: dict[str, Any] | None = None) -> HTTPResponse:
         content = None if body is None else json.dumps(body).encode()

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import io
 import os
 import re
 import sys
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from firstlight.cli.own_flags import parse_with_own
@@ -21,20 +22,16 @@ from firstlight.errors import Cause, RequestError, StartError
 USUAL_URL = "http://localhost:8000/v1"
 FLAGS = {
     "url URL": f"Use this server, and load no model. With no MODEL it is {USUAL_URL}.",
-    "model-name NAME": "Which of the server's models; by default its first.",
+    "model-name NAME": "Which of the server's models, or of --lora-modules; by default the first.",
+    "api-key KEY": "The server's key; by default VLLM_API_KEY or OPENAI_API_KEY.",
     "quick TEXT": "Also -q. Answer this one text, and leave.",
     "max-tokens N": "The longest reply.",
     "temperature T": "0 always takes the likeliest token.",
     "top-p P": "Draw from the likeliest tokens that together have this probability.",
     "stats": "After each reply, print the time to its first token and the tokens a second.",
 }
-SERVER_SETTINGS = {
-    "model",
-    "served-model-name",
-    "api-key",
-    "debug",
-    "log-level",
-}  # these mean something with --url
+# The settings of `serve` that also mean something when a server answers.
+SERVER_SETTINGS = {"model", "served-model-name", "api-key", "debug", "log-level"}
 # Beside a MODEL, -q is also the engine's flag --quantization, and then has one of these values.
 QUANTIZATION = re.compile(
     r"(\w*(fp[48]|awq|gptq|modelopt|wna16|gguf)\w*|compressed[-_]tensors|auto[-_]round|inc|none)", re.IGNORECASE
@@ -67,14 +64,29 @@ def _server(settings: Settings, given: dict[str, Any]) -> ServerSpeaker:
     if idle := sorted(settings.given - SERVER_SETTINGS - set(HONOURED_VARIABLES.values())):
         message = f"--{idle[0]} is for a model that is loaded here, but a server is to answer."
         raise StartError(Cause.BAD_ARGUMENT, message, "name a MODEL, or drop the flag; --url gives a server's address")
-    key = next(iter(settings.api_key), os.environ.get("OPENAI_API_KEY", "").strip())
+    key = given.get("api-key", next(iter(settings.api_key), os.environ.get("OPENAI_API_KEY", ""))).strip()
     name = given.get("model-name") or next(iter(settings.served_model_name), settings.model)
     speaker = ServerSpeaker(given.get("url", USUAL_URL), key, name)
     note(f"Using model: {speaker.name}")
     return speaker
 
 
+def _local(settings: Settings, name: str | None) -> Speaker:
+    from firstlight.cli.local_speaker import LocalSpeaker
+    from firstlight.startup.start import start
+
+    names = [*(module.name for module in settings.lora_modules), *settings.model_names]
+    if (name := name or names[0]) not in names:
+        message = f"--model-name is {name!r}, which is neither the MODEL to load nor one of its --lora-modules."
+        raise StartError(Cause.BAD_ARGUMENT, message, f"drop it, or use one of: {', '.join(names)}")
+    speaker = LocalSpeaker(start(settings), name)
+    note(f"Using model: {name}")
+    return speaker
+
+
 def open_terminal(usage: str, arguments: list[str], own: dict[str, str]) -> Terminal:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reply may have characters that the locale lacks
     settings, given = parse_with_own(usage, arguments, FLAGS | own, {"-q": "--quick"}, needs_model=False)
     if settings.model.startswith(("http://", "https://")) and "url" not in given:
         given["url"], settings = settings.model, dataclasses.replace(settings, model="")
@@ -84,32 +96,33 @@ def open_terminal(usage: str, arguments: list[str], own: dict[str, str]) -> Term
         return open_terminal(usage, [re.sub(r"^-q(?=$|=)", "--quantization", word) for word in arguments], own)
     chosen = {name: parse_value(name, parse, given[name]) for name, parse in SAMPLING.items() if name in given}
     sampling = {name.replace("-", "_"): value for name, value in chosen.items()}
-    if not is_local:
-        return Terminal(_server(settings, given), sampling, given)
-    if "model-name" in given:
-        message = "--model-name chooses among a server's models, but a MODEL to load is named too."
-        raise StartError(Cause.BAD_ARGUMENT, message, "drop one of them")
-    from firstlight.cli.local_speaker import LocalSpeaker
-    from firstlight.startup.start import start
-
-    return Terminal(LocalSpeaker(start(settings)), sampling, given)
+    speaker = _local(settings, given.get("model-name")) if is_local else _server(settings, given)
+    return Terminal(speaker, sampling, given)
 
 
-def read_lines(leaving: str) -> Iterator[str]:
-    """Until the input ends. At a terminal, Ctrl-C drops the line that is being typed, and a second one leaves."""
+def read_line(prompt: str = "> ") -> str:
+    line = input(prompt if sys.stdin.isatty() and sys.stdout.isatty() else "")
+    line.encode()  # raises for bytes that are no text, which some locales let through
+    return line.removeprefix("\ufeff").removesuffix("\r")
+
+
+def read_all(read: Callable[[], str], leaving: str) -> Iterator[str]:
+    """Until the input ends. At a terminal, Ctrl-C drops what is being typed, and a second one leaves."""
     is_typed, was_interrupted = sys.stdin.isatty(), False
     if is_typed:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - gives `input` line editing and history
     while True:
         try:
-            line = input("> " if is_typed and sys.stdout.isatty() else "")
+            text = read()
         except EOFError:
             if is_typed:
                 note("")
             return
         except UnicodeError as error:
-            raise RequestError("The input is not UTF-8 text.") from error
+            if not is_typed:
+                raise RequestError("The input is not UTF-8 text.") from error
+            note("error: That was not UTF-8 text.")
         except KeyboardInterrupt:
             if was_interrupted or not is_typed:
                 raise
@@ -117,7 +130,7 @@ def read_lines(leaving: str) -> Iterator[str]:
             was_interrupted = True
         else:
             was_interrupted = False
-            yield line.removeprefix("\ufeff").removesuffix("\r")
+            yield text
 
 
 def print_reply(events: Generator[Event, None, None], shows_stats: bool, may_interrupt: bool = True) -> str:
