@@ -19,6 +19,7 @@ from firstlight.checkpoint.ranked_tokens import read_tekken, read_tiktoken
 from firstlight.checkpoint.store import TensorStore
 from firstlight.checkpoint.tensors import read_headers
 from firstlight.checkpoint.weights import DeclaredWeights, StoredWeights, Weights
+from firstlight.checkpoint.wordpiece import VOCABULARY, read_wordpiece, wordpiece_file
 from firstlight.errors import Cause, StartError
 
 TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tiktoken.model")  # the first that is there is read
@@ -70,7 +71,9 @@ class Checkpoint:
 
 def tokenizer_file(path: Path) -> Path | None:
     """The file from which `read_tokenizer` takes the vocabulary."""
-    return path if path.is_file() else next(filter(os.path.lexists, (path / name for name in TOKENIZER_FILES)), None)
+    if path.is_file():
+        return path
+    return next(filter(os.path.lexists, (path / name for name in TOKENIZER_FILES)), None) or wordpiece_file(path)
 
 
 def read_tokenizer(path: Path) -> tuple[str, Json]:
@@ -91,5 +94,6 @@ def read_tokenizer(path: Path) -> tuple[str, Json]:
         settings = older | {key: value for key, value in newer.items() if value or key not in older}
         if file.name == "tokenizer.json":
             return read_text(file), settings
-        whole, settings = (read_tekken if file.name == "tekken.json" else read_tiktoken)(file, settings)
+        readers = {"tekken.json": read_tekken, "tiktoken.model": read_tiktoken, VOCABULARY: read_wordpiece}
+        whole, settings = readers[file.name](file, settings)
     return json.dumps(whole, ensure_ascii=False, separators=(",", ":")), settings
