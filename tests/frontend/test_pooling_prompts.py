@@ -14,7 +14,7 @@ from firstlight.errors import EngineError, RequestError
 from firstlight.frontend.pooling.call import Scoring
 from firstlight.frontend.pooling.options import InputOptions
 from firstlight.frontend.pooling.prompts import PromptMaker
-from firstlight.frontend.pooling.results import Finish
+from firstlight.frontend.pooling.results import Postprocessor
 from firstlight.startup.start import start
 from support import retrieval
 from support.encoders import write_encoder
@@ -58,7 +58,7 @@ def maker(intake, **options):
 
 
 def laid_out(model, query, document, **options):
-    scoring = Scoring([query], [document], Finish(model.intake.pooling))
+    scoring = Scoring([query], [document], Postprocessor(model.intake.pooling))
     (prompt,) = scoring.prompts(model.intake, model.plan.settings, InputOptions(**options))
     return model.intake.tokenizer.decode(prompt.tokens)
 
@@ -175,7 +175,7 @@ def test_a_template_that_is_passed_gets_the_tokenizers_special_tokens(tmp_path):
     template = "query: {{ messages[0].content }} passage: {{ messages[1].content }}"
     model = started(model=retrieval.write_classifier(tmp_path, "fit"), chat_template=template)
     for document, options in [("tide tide", {}), ("tide " * 99, {"truncate_prompt_tokens": 9})]:
-        scoring = Scoring(["reed"], [document], Finish(model.intake.pooling))
+        scoring = Scoring(["reed"], [document], Postprocessor(model.intake.pooling))
         (prompt,) = scoring.prompts(model.intake, model.plan.settings, InputOptions(**options))
         assert prompt.tokens == model.intake.tokenizer.encode("query: reed passage: tide tide")
 
@@ -183,17 +183,19 @@ def test_a_template_that_is_passed_gets_the_tokenizers_special_tokens(tmp_path):
 def test_vectors_are_cut_before_they_are_normalized():
     model = Pooling("embed", 4, normalizes=True, dimensions=(2,), default_dimensions=2)
     vectors = np.array([[3, 4, 0, 12], [0, 0, 0, 0]], np.float32)
-    np.testing.assert_allclose(Finish(model)(vectors), [[0.6, 0.8], [0, 0]])
-    np.testing.assert_allclose(Finish(model, 4)(vectors), vectors / 13)
-    np.testing.assert_array_equal(Finish(model, 2, False)(vectors), vectors[:, :2])
+    np.testing.assert_allclose(Postprocessor(model)(vectors), [[0.6, 0.8], [0, 0]])
+    np.testing.assert_allclose(Postprocessor(model, 4)(vectors), vectors / 13)
+    np.testing.assert_array_equal(Postprocessor(model, 2, False)(vectors), vectors[:, :2])
     with pytest.raises(RequestError, match="trained for 2"):
-        Finish(model, 3)
+        Postprocessor(model, 3)
     with pytest.raises(EngineError, match="not finite"):
-        Finish(model)(vectors * np.nan)
+        Postprocessor(model)(vectors * np.nan)
 
 
 def test_sure_matches_keep_their_order():
-    scores = Finish(Pooling("classify", 1, activation="sigmoid"))(np.array([[-900], [0], [18], [19]], np.float32))
+    scores = Postprocessor(Pooling("classify", 1, activation="sigmoid"))(
+        np.array([[-900], [0], [18], [19]], np.float32)
+    )
     assert scores[0] == 0 < scores[1] == 0.5 < scores[2] < scores[3] < 1
 
 
@@ -204,7 +206,7 @@ def test_a_cut_document_has_the_tokens_of_qwens_own_recipe(tmp_path, smol):
     model, document = started(**own, tokenizer=smol), "Herons nest in trees.\n" * 4000
     encode = model.intake.tokenizer.encode
     whole, ending = encode(f"{SYSTEM}<Instruct>: {DEFAULT}\n<Query>: Why?\n<Document>: {document}"), encode(ENDING)
-    scoring = Scoring(["Why?"], [document], Finish(model.intake.pooling))
+    scoring = Scoring(["Why?"], [document], Postprocessor(model.intake.pooling))
     (prompt,) = scoring.prompts(model.intake, model.plan.settings, InputOptions(truncate_prompt_tokens=200))
     assert prompt.tokens == whole[: 200 - len(ending)] + ending
 

@@ -183,6 +183,7 @@ def test_documents_as_coheres_and_jinas_clients_send_them(reranker):
     assert [list(own) for own in plain] == [["index", "relevance_score"]] * len(TEXTS)
     objects = [{"text": text, "id": number} for number, text in enumerate(TEXTS)]
     assert ranked(objects, top_n=2) == [own | {"document": objects[own["index"]]} for own in plain[:2]]
+    assert ranked(TEXTS, return_documents=False, top_k=2) == plain[:2]
     assert ranked([{"content": [{"type": "text", "text": text}]} for text in TEXTS], return_documents=False) == plain
     fields = ranked([{"b": "reed", "a": 7, "c": "tide"}], rank_fields=["a", "b"], return_documents=False)
     assert fields == ranked("a: 7\nb: reed", return_documents=False)
@@ -254,6 +255,7 @@ def test_a_bad_embedding_request(embedder, fields, param, words):
         (RERANK, {"query": "x", "documents": ["x"], "top_n": -1}, "top_n"),
         (RERANK, {"query": "x", "documents": ["x"], "max_tokens_per_doc": -5}, "non-negative"),
         (RERANK, {"query": "x", "documents": ["x"], "instruction": "Sort"}, "no place for instruction"),
+        (RERANK, {"query": "x", "documents": ["x"], "instruct": "Sort"}, "no place for instruction"),
         ("/score", {"queries": ["x", "y"], "documents": ["x"] * 3}, "2 queries and 3 documents"),
         ("/score", {"text_1": "x", "documents": "x"}, "text_1 and text_2"),
         ("/classify", {"messages": HELLO}, "no chat template"),

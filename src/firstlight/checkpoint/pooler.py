@@ -4,25 +4,16 @@ from dataclasses import dataclass
 
 from firstlight.config.pooling import Pooling
 
-CLS, LAST, MEAN, MAX, MEAN_SQRT, WEIGHTED_MEAN = (
-    "cls",
-    "lasttoken",
-    "mean",
-    "max",
-    "mean_sqrt_len_tokens",
-    "weightedmean",
-)
+CLS, LAST, MEAN, MAX = "cls", "lasttoken", "mean", "max"
+MEAN_SQRT, WEIGHTED_MEAN = "mean_sqrt_len_tokens", "weightedmean"
 MODES = (CLS, MAX, MEAN, MEAN_SQRT, WEIGHTED_MEAN, LAST)
 
 
 @dataclass(frozen=True)
-class DenseModule:
-    """A linear layer of sentence-transformers', after the pooling. Its weights lie in a folder of their own."""
+class SavedLayer:
+    """A layer that sentence-transformers applies after pooling. Its weights lie in a folder of their own."""
 
     folder: str
-    outputs: int
-    bias: bool
-    function: str  # the name of a class of torch.nn
 
     @property
     def weights_file(self) -> str:
@@ -30,13 +21,25 @@ class DenseModule:
 
 
 @dataclass(frozen=True)
+class SavedLayerNorm(SavedLayer):
+    pass
+
+
+@dataclass(frozen=True)
+class SavedDense(SavedLayer):
+    outputs: int
+    bias: bool
+    function: str  # the name of a class of torch.nn
+
+
+@dataclass(frozen=True)
 class Pooler:
-    reply: Pooling  # its `width` is settled when the model is built
-    modes: tuple[str, ...] = ()  # their results lie side by side; none where the family's classifier decides
-    pools_instruction: bool = True
-    dense: tuple[DenseModule, ...] = ()
+    reply: Pooling  # what the front end needs; its `width` is settled when the model is built
+    modes: tuple[str, ...] = ()  # their results are concatenated; empty if the family's classifier picks the mode
+    pools_instruction: bool = True  # whether the tokens of a named prompt count
+    dense: tuple[SavedLayer, ...] = ()  # with any norms between them
     max_length: int | None = None  # where the model was trained on less than its positions
-    answer_words: tuple[str, ...] = ()  # spell `reply.answers`, where only the tokenizer knows those
+    answer_words: tuple[str, ...] = ()  # such as "no" and "yes", until the tokenizer turns them into `reply.answers`
     logit_mean: float = 0
     logit_sigma: float = 1
     notices: tuple[str, ...] = ()

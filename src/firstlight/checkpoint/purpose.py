@@ -8,7 +8,7 @@ from firstlight.checkpoint import sentence_files
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.gguf.header import Header
 from firstlight.checkpoint.gguf.metadata import settings_of
-from firstlight.checkpoint.pooler import CLS, LAST, MEAN, Pooler
+from firstlight.checkpoint.pooler import CLS, LAST, MEAN, Pooler, SavedDense
 from firstlight.config.pooling import Activation, Pooling
 from firstlight.config.settings import Settings
 from firstlight.errors import Cause, StartError
@@ -44,7 +44,7 @@ def _is_embedder(architecture: str, config: Config) -> bool:
 
 
 def _cannot_generate(config: Config) -> str | None:
-    """Why, where the config shows it."""
+    """The reason why the model cannot generate text, if its config shows one. Refuses heads that nothing runs."""
     named = config.optional("architectures", list[str]) or []
     for pattern, what in OTHER_PURPOSES.items():
         if named and all(re.search(pattern, name) for name in named):
@@ -59,7 +59,7 @@ def _cannot_generate(config: Config) -> str | None:
 
 
 def _activation(folder: Path, config: Config, labels: int) -> Activation:
-    """For one label, as sentence-transformers chooses; for several, as vLLM does."""
+    """With one label, sentence-transformers' files come first. With more, problem_type does, as in vLLM."""
     declared = sentence_files.declared_activation(folder, config)
     problems: dict[str, Activation] = {"regression": "identity", "multi_label_classification": "sigmoid"}
     usual: Activation = "sigmoid" if labels == 1 else "softmax"
@@ -75,11 +75,11 @@ def _answer_words(config: Config) -> tuple[str, ...]:
 
 
 def _classifier(pooler: Pooler, folder: Path, config: Config, has_head: bool) -> Pooler:
-    """A language model has no head for this, and scores by its logits for "no" and "yes"."""
+    """Its head is in modules.json or in its own weights. Without one, it scores by its logits for "no" and "yes"."""
     words = _answer_words(config)
     labels: tuple[str, ...] = ()
-    if pooler.dense:
-        count = pooler.dense[-1].outputs
+    if widths := [layer.outputs for layer in pooler.dense if isinstance(layer, SavedDense)]:
+        count = widths[-1]
     elif has_head and not words:
         named = config.section("id2label").values
         count = config.count("num_labels", len(named) or 2)
@@ -147,15 +147,13 @@ def read_pooler(folder: Path, config: Config, settings: Settings) -> Pooler | No
     """None for a model that generates. Some can do both, and --runner chooses."""
     steps, is_cross_encoder = sentence_files.read_steps(folder), sentence_files.is_cross_encoder(folder)
     scores_by_token = bool(config.values.get("classifier_from_token")) or any(s.kind == "LogitScore" for s in steps)
-    if not _pools(settings, _cannot_generate(config), bool(steps) or is_cross_encoder or scores_by_token):
+    obstacle = _cannot_generate(config)
+    if not _pools(settings, obstacle, bool(steps) or is_cross_encoder or scores_by_token):
         return None
     named = config.optional("architectures", list[str]) or []
-    has_head, is_decoder = (
-        any(name.endswith("ForSequenceClassification") for name in named),
-        not _cannot_generate(config),
-    )
+    has_head = any(name.endswith("ForSequenceClassification") for name in named)
     # Qwen3's reranker and its embedding model can have the same files. Then the name is all that tells them apart.
-    is_named_reranker = is_decoder and not steps and _named(settings.model, "reranker")
+    is_named_reranker = not obstacle and not steps and _named(settings.model, "reranker")
     classifies = is_cross_encoder or scores_by_token or (has_head and not steps) or is_named_reranker
     if (_asked_task(settings) or ("classify" if classifies else "embed")) == "embed":
         pooler = sentence_files.with_steps(EMBEDS, folder, [] if classifies else steps)
@@ -183,7 +181,7 @@ def read_gguf_pooler(header: Header, config: Config, settings: Settings) -> Pool
 
 
 def doubts(settings: Settings) -> list[str]:
-    """For a model that is taken to generate. Qwen3-Embedding's config is a chat model's, and a name proves nothing."""
+    """Notices for a model that will generate, although its name suggests otherwise. A name alone decides nothing."""
     kinds = {"embedding": ("an embedding model", "embed"), "reranker": ("a reranker", "score")}
     return [
         f"By its name this is {what}, but it has no modules.json to say so, so it generates text. "

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.files import corrupt, read_json, read_text
-from firstlight.checkpoint.pooler import MEAN, MODES, DenseModule, Pooler
-from firstlight.config.pooling import Activation, Pooling
+from firstlight.checkpoint.pooler import MEAN, MODES, Pooler, SavedDense, SavedLayerNorm
+from firstlight.config.pooling import Activation, MessageFormat, Pooling
 from firstlight.errors import Cause, StartError
 
 MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 def read_steps(folder: Path) -> list[Step]:
-    """Those of modules.json, after the model itself."""
+    """The modules of modules.json that follow the model itself."""
     file = folder / MODULES
     if not (file.exists() or file.is_symlink()):
         return []
@@ -66,11 +66,13 @@ def _modes(config: Config) -> tuple[str, ...]:
     return modes
 
 
-def _dense(config: Config, step: Step) -> DenseModule:
-    config.require("use_residual", False)
-    config.require("module_input_name", "sentence_embedding")
+def _dense(config: Config, step: Step) -> SavedDense:
+    if config.get("use_residual", False):
+        raise config.unsupported("use_residual", "Dense modules only without it")
+    if config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
+        raise config.unsupported("module_input_name", "Dense modules only on the pooled vector")
     function = config.get("activation_function", "Tanh").rpartition(".")[2]
-    return DenseModule(step.folder, config.count("out_features"), config.get("bias", True), function)
+    return SavedDense(step.folder, config.count("out_features"), config.get("bias", True), function)
 
 
 def with_steps(pooler: Pooler, folder: Path, steps: list[Step]) -> Pooler:
@@ -80,6 +82,8 @@ def with_steps(pooler: Pooler, folder: Path, steps: list[Step]) -> Pooler:
             pooler = replace(pooler, modes=_modes(own), pools_instruction=own.get("include_prompt", True))
         elif step.kind == "Dense" and pooler.modes:
             pooler = replace(pooler, dense=(*pooler.dense, _dense(_step_config(folder, step), step)))
+        elif step.kind == "LayerNorm" and pooler.modes:
+            pooler = replace(pooler, dense=(*pooler.dense, SavedLayerNorm(step.folder)))
         elif step.kind == "Normalize" and place == len(steps) - 1:
             pooler = replace(pooler, reply=replace(pooler.reply, normalizes=True))
         elif step.kind == "LogitScore" and len(steps) == 1:
@@ -93,10 +97,18 @@ def with_steps(pooler: Pooler, folder: Path, steps: list[Step]) -> Pooler:
             raise StartError(
                 Cause.ARCHITECTURE_UNSUPPORTED,
                 f"This model's {MODULES} has the steps {', '.join(own.kind for own in steps):.200}. firstlight runs "
-                "Pooling, then any Dense layers, then Normalize; or LogitScore.",
+                "Pooling, then any Dense and LayerNorm, then Normalize; or LogitScore.",
                 "choose a model that gives one dense vector for a text",
             )
     return pooler
+
+
+def _message_format(model: Config) -> MessageFormat | None:
+    """Since version 5.4, a model that starts from a language model with a chat template is trained through it."""
+    if not (message := model.section("modality_config").section("message")).values:
+        return None
+    variables = model.section("processing_kwargs").section("chat_template").values
+    return MessageFormat(variables, message.get("format", "flat") == "structured")
 
 
 def with_text_settings(pooler: Pooler, folder: Path) -> Pooler:
@@ -108,11 +120,14 @@ def with_text_settings(pooler: Pooler, folder: Path) -> Pooler:
         lower_case=model.get("do_lower_case", False),
         prompts=prompts,
         default_prompt=prompts.get(settings.get("default_prompt_name", ""), ""),
+        message_format=_message_format(model),
         default_dimensions=settings.optional("truncate_dim", int),
     )
     of_tokenizer = _file(folder, "tokenizer_config.json").get("model_max_length", float(NO_LENGTH))
     usual = int(of_tokenizer) if 1 <= of_tokenizer < NO_LENGTH else NO_LENGTH
-    length = model.count("max_seq_length", usual)
+    length = (
+        model.section("processing_kwargs").section("text").count("max_length", model.count("max_seq_length", usual))
+    )
     return replace(pooler, reply=reply, max_length=length if length < NO_LENGTH else None)
 
 

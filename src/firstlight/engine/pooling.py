@@ -11,7 +11,7 @@ from firstlight.scheduler.sequence import Chunk
 
 class PooledPrompt(Generation):
     def draws(self, chunk: Chunk) -> list[Draw]:
-        """Nothing is drawn, but this marks the row."""
+        """No token is sampled. An empty draw only makes the runner select the prompt's last row."""
         return [Draw()] * chunk.wanted
 
     def absorb(self, chunk: Chunk, samples: Samples, first_row: int) -> None:

@@ -5,18 +5,20 @@ from dataclasses import replace
 import numpy as np
 
 from firstlight.checkpoint.contents import Checkpoint
-from firstlight.checkpoint.pooler import CLS, LAST, DenseModule, Pooler
+from firstlight.checkpoint.pooler import CLS, LAST, Pooler, SavedDense, SavedLayer
 from firstlight.checkpoint.purpose import attends_both_ways
 from firstlight.errors import Cause, StartError
-from firstlight.ir.activations import Activation, Function
+from firstlight.ir.activations import IDENTITY, Activation, Function
 from firstlight.ir.floats import Array
 from firstlight.ir.weights import Codes, Matrix, Vector
 from firstlight.models.layers.builder import Builder, Module
 from firstlight.models.layers.decoder import Decoder
-from firstlight.models.layers.head import Dense, Head, HeadLayer, dense
+from firstlight.models.layers.head import Apply, Dense, Head, HeadLayer, LayerNorm, dense, relu
 
-DENSE_FUNCTIONS = {"Identity": Function.IDENTITY, "Tanh": Function.TANH, "GELU": Function.GELU}
-DENSE_FUNCTIONS |= {"Sigmoid": Function.SIGMOID, "SiLU": Function.SILU}
+DENSE_FUNCTIONS: dict[str, Apply] = {"Identity": IDENTITY, "ReLU": relu} | {
+    name: Activation(Function[name.upper()]) for name in ("Tanh", "GELU", "Sigmoid", "SiLU")
+}
+TORCH_NORM_EPS = 1e-5
 GGUF_ANSWERS = "cls.output"  # where llama.cpp's converter keeps a reranker's rows for "yes" and "no"
 
 
@@ -25,7 +27,7 @@ def _fixed(values: Array) -> Matrix:
 
 
 def _answer_head(network: Decoder, model: Module, answers: tuple[int, ...]) -> Head:
-    """The logit for "yes", less that for "no"."""
+    """Gives the logit for "yes" minus that for "no", or the logit of the one answer that is named."""
     weights = model.builder.weights
     if not network.generates:
         message = f"This {network.architecture} has no classification head, so it cannot score or classify."
@@ -39,21 +41,26 @@ def _answer_head(network: Decoder, model: Module, answers: tuple[int, ...]) -> H
         table, _ = network.end_modules(model)
         model.builder.tables[table.path] = weights.embedding(table.path, network.vocabulary, network.hidden)
         rows = network.head(model).rows(np.array(answers, int))
-    return Head(LAST, [Dense(rows), Dense(_fixed(np.array([[-1, 1][-max(1, rows.outputs) :]])))])
+    signs = [-1, 1] if rows.outputs == 2 else [1]
+    return Head(LAST, [Dense(rows), Dense(_fixed(np.array([signs])))])
 
 
-def _module_layer(source: Checkpoint, module: DenseModule, inputs: int) -> Dense:
-    if module.function not in DENSE_FUNCTIONS:
-        message = f"{module.folder} has the activation {module.function!r:.80}, which firstlight does not run."
+def _saved_layer(source: Checkpoint, saved: SavedLayer, width: int) -> HeadLayer:
+    top = Module(Builder(weights := source.module_weights(saved.folder)))
+    layer: HeadLayer
+    if not isinstance(saved, SavedDense):
+        layer = LayerNorm(top.norm.weight.vector(width), top.norm.bias.vector(width), TORCH_NORM_EPS)
+    elif saved.function in DENSE_FUNCTIONS:
+        layer = dense(top.linear, width, saved.outputs, saved.bias, DENSE_FUNCTIONS[saved.function])
+    else:
+        message = f"{saved.folder} has the activation {saved.function!r:.80}, which firstlight does not run."
         raise StartError(Cause.ARCHITECTURE_UNSUPPORTED, message, f"choose one with {', '.join(DENSE_FUNCTIONS)}")
-    weights, activation = source.module_weights(module.folder), Activation(DENSE_FUNCTIONS[module.function])
-    layer = dense(Module(Builder(weights), "linear"), inputs, module.outputs, module.bias, activation)
     weights.check_all_explained()
     return layer
 
 
 class PoolingHead:
-    """Building it checks its tensors, and accepts that those of other heads go unused."""
+    """The pooling modes, and the layers after them. Building it checks their tensors, and skips other heads'."""
 
     def __init__(self, source: Checkpoint, pooler: Pooler, network: Decoder, builder: Builder) -> None:
         reply, model = pooler.reply, network.language_model(builder)
@@ -67,9 +74,9 @@ class PoolingHead:
             if self.causal and not by_token:
                 reply = replace(reply, padding=network.config.optional("pad_token_id", int))
         width = reply.width if self.layers else network.hidden * len(self.modes)
-        for module in pooler.dense:
-            self.layers.append(_module_layer(source, module, width))
-            width = module.outputs
+        for saved in pooler.dense:
+            self.layers.append(_saved_layer(source, saved, width))
+            width = saved.outputs if isinstance(saved, SavedDense) else width
         if pooler.logit_mean or pooler.logit_sigma != 1:
             shift = Vector.filled(width, -pooler.logit_mean / pooler.logit_sigma)
             self.layers.append(Dense(_fixed(np.eye(width) / pooler.logit_sigma), shift))
@@ -82,10 +89,10 @@ class PoolingHead:
 
     @property
     def reads_one_row(self) -> bool:
-        """Then the other rows can skip most of the last layer."""
+        """Whether one token's hidden state is all that it needs, so that the rest can skip most of the last layer."""
         return self.modes in ((CLS,), (LAST,))
 
     @property
     def needs_whole_prompts(self) -> bool:
-        """Otherwise a prompt may run in chunks and start from the prefix cache, as one that generates does."""
+        """Whether a prompt must run in one step. If not, it can run in chunks and use the prefix cache."""
         return not self.causal or self.modes != (LAST,)

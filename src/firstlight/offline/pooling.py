@@ -18,7 +18,7 @@ from firstlight.frontend.intake import Intake
 from firstlight.frontend.pooling.call import Input, Scoring, input_prompts, pooling_request, text_of
 from firstlight.frontend.pooling.options import InputOptions
 from firstlight.frontend.pooling.prompts import PromptMaker
-from firstlight.frontend.pooling.results import Finish
+from firstlight.frontend.pooling.results import Postprocessor
 from firstlight.frontend.pooling.tasks import require_task
 from firstlight.frontend.request import Request
 from firstlight.ir.floats import Array
@@ -75,12 +75,12 @@ def _options(params: PoolingParams, keywords: Keywords, extra_keys: Sequence[str
     return InputOptions(prompt_name=params.prompt_name, **given)
 
 
-def _finish(pooling: Pooling, params: PoolingParams) -> Finish:
+def _postprocessor(pooling: Pooling, params: PoolingParams) -> Postprocessor:
     if not isinstance(params, PoolingParams):
         raise RequestError("pooling_params must be firstlight's PoolingParams.", "pooling_params")
     require_task(pooling, params.task)
     older = params.normalize if pooling.task == "embed" else params.activation
-    return Finish(pooling, params.dimensions, older if params.use_activation is None else params.use_activation)
+    return Postprocessor(pooling, params.dimensions, older if params.use_activation is None else params.use_activation)
 
 
 def _listed(given: Any) -> list[Any]:
@@ -112,20 +112,20 @@ def _vectors(
     if len(each) != len(inputs):
         raise RequestError(f"There are {len(inputs)} prompts but {len(each)} pooling_params.", "pooling_params")
     requests: list[Request] = []
-    finishes: list[Finish] = []
+    postprocessors: list[Postprocessor] = []
     for own, run in itertools.groupby(each):
         start, count = len(requests), len(list(run))
-        finishes += [_finish(pooling, own)] * count
+        postprocessors += [_postprocessor(pooling, own)] * count
         maker = PromptMaker(intake, pooling, _options(own, keywords), "prompts")
         contents, salts = zip(*inputs[start : start + count], strict=True)
         for prompt, salt in zip(input_prompts(maker, contents, start), salts, strict=True):
             requests.append(pooling_request("", dataclasses.replace(prompt, cache_salt=salt) if salt else prompt))
 
-    def output(delta: Delta, finish: Finish) -> Answer:
-        vector = finish(np.asarray(delta.pooled))
+    def output(delta: Delta, postprocess: Postprocessor) -> Answer:
+        vector = postprocess(np.asarray(delta.pooled))
         return kind(delta.request.id, content(vector), delta.request.prompt.tokens, delta.cached_tokens)
 
-    return Job(requests, lambda deltas: list(map(output, deltas, finishes)))
+    return Job(requests, lambda deltas: list(map(output, deltas, postprocessors)))
 
 
 def encode(
@@ -165,11 +165,11 @@ def score(
     chat_template: str | None = None,
 ) -> Job[ScoringRequestOutput]:
     params = params or PoolingParams()
-    finish = _finish(require_task(intake.pooling, "score"), params)
+    postprocess = _postprocessor(require_task(intake.pooling, "score"), params)
     scoring = Scoring(
         [text_of(item, f"queries[{index}]") for index, item in enumerate(_listed(queries))],
         [text_of(item, f"documents[{index}]") for index, item in enumerate(_listed(documents))],
-        finish,
+        postprocess,
     )
     options = dataclasses.replace(_options(params, keywords, EXTRA_KEYS), chat_template=chat_template)
 

@@ -1,4 +1,4 @@
-"""Makes one vector of each prompt's hidden states. A vector owes nothing to the others in its batch."""
+"""Makes one vector of each prompt's hidden states. It does not depend on the other prompts of the batch."""
 
 import dataclasses
 
@@ -28,7 +28,7 @@ def _pooled(mode: str, rows: Array, first: int) -> Array:
 
 
 class BatchPooler:
-    """A prompt is pooled in the step that selects its last row."""
+    """Wraps a step: `prepare` gives the model its batch, and `finish` pools the prompts that end in it."""
 
     def __init__(self, head: PoolingHead, positions: LearnedPositions | None) -> None:
         self._head, self._positions = head, positions
@@ -36,7 +36,9 @@ class BatchPooler:
 
     def prepare(self, batch: Batch) -> Batch:
         inputs = batch.inputs | ({POSITIONS: self._positions.rows(batch)} if self._positions else {})
-        selected = self._first_rows(batch)[0].astype(np.int32) if self._head.modes == (pooler.CLS,) else batch.selected
+        selected = batch.selected  # each prompt's last row
+        if self._head.modes == (pooler.CLS,):
+            selected = self._first_rows(batch)[0].astype(np.int32)
         return dataclasses.replace(batch, inputs=inputs, selected=selected)
 
     def finish(self, batch: Batch, result: Result) -> Result:
@@ -56,8 +58,9 @@ class BatchPooler:
         return result
 
     def _first_rows(self, batch: Batch) -> tuple[Array, Array]:
-        """For each selected row: the first row of its prompt that counts, and that row's position."""
+        """For each selected row: the first row of its prompt that is pooled, and that row's position."""
         sequences = np.searchsorted(batch.starts, batch.selected, side="right") - 1
-        starts, skips = batch.starts[sequences], len(batch.unpooled) and not self._head.pools_instruction
-        skipped = np.minimum(batch.unpooled[sequences] if skips else 0, batch.selected - starts)
+        starts = batch.starts[sequences]
+        skips_instruction = len(batch.unpooled) and not self._head.pools_instruction
+        skipped = np.minimum(batch.unpooled[sequences] if skips_instruction else 0, batch.selected - starts)
         return starts + skipped, skipped

@@ -1,5 +1,6 @@
-"""One call to a model that pools: its checked requests, and what becomes of their vectors. Safe on any thread."""
+"""What the server and LLM share: inputs become prompts and requests, and pairs become scores."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,10 @@ from firstlight.config.sampling import SamplingParams
 from firstlight.config.settings import Settings
 from firstlight.errors import RequestError
 from firstlight.frontend.intake import Intake
-from firstlight.frontend.pooling.options import InputOptions
-from firstlight.frontend.pooling.pair_template import pair_template
+from firstlight.frontend.pooling.options import QUERY_TYPES, InputOptions
 from firstlight.frontend.pooling.prompts import PromptMaker
-from firstlight.frontend.pooling.results import Finish, unit
+from firstlight.frontend.pooling.results import Postprocessor, unit
+from firstlight.frontend.pooling.templates import pair_template
 from firstlight.frontend.request import Prompt, Request
 from firstlight.ir.floats import Array
 
@@ -34,7 +35,7 @@ def pooling_request(request_id: str, prompt: Prompt, priority: int = 0) -> Reque
 
 
 def input_prompts(maker: PromptMaker, inputs: Sequence[Input], index: int = 0) -> Iterator[Prompt]:
-    """`index` is that of the first, for errors."""
+    """Runs of texts are tokenized together. Errors number the inputs from `index`."""
     for is_text, run in itertools.groupby(inputs, lambda item: isinstance(item, str)):
         items: list[Any] = list(run)
         if is_text:
@@ -63,28 +64,32 @@ def text_of(item: Any, where: str) -> str:
 class Scoring:
     """Scores pairs: with a reranker's one output, or by the cosine of two embeddings."""
 
-    def __init__(self, queries: Sequence[str], documents: Sequence[str], finish: Finish) -> None:
+    def __init__(self, queries: Sequence[str], documents: Sequence[str], postprocess: Postprocessor) -> None:
         if not queries or not documents:
             raise RequestError("There must be at least one query and one document.", "documents")
         if len(queries) not in (1, len(documents)):
             counts = f"There are {len(queries)} queries and {len(documents)} documents"
             raise RequestError(f"{counts}. Send one query, or one for each document.", "queries")
-        self._queries, self._documents, self._finish = queries, documents, finish
-        self._embedded_queries = len(queries) * (finish.pooling.task == "embed")
+        self._queries, self._documents, self._postprocess = queries, documents, postprocess
+        # An embedding model gets a prompt for each query, before those of the documents.
+        self._embedded_queries = len(queries) if postprocess.pooling.task == "embed" else 0
 
     def prompts(self, intake: Intake, settings: Settings, options: InputOptions) -> Iterator[Prompt]:
-        pooling, queries, documents = self._finish.pooling, self._queries, self._documents
+        pooling, queries, documents = self._postprocess.pooling, self._queries, self._documents
         maker = PromptMaker(intake, pooling, options, "documents")
-        is_flag = bool(settings.chat_template)
-        if not self._embedded_queries and (template := pair_template(intake, pooling, options, is_flag)):
+        has_flag = bool(settings.chat_template)
+        if not self._embedded_queries and (template := pair_template(intake, pooling, options, has_flag)):
+            limits = options.max_tokens_per_query, options.max_tokens_per_doc
             pairs = enumerate(zip(itertools.cycle(queries), documents))
-            return (maker.laid_out(template, query, document, index) for index, (query, document) in pairs)
+            return (maker.laid_out(template, pair, limits, index) for index, pair in pairs)
         if options.chat_template or any(options.chat_template_kwargs.values()):
             name = next(iter(options.chat_template_kwargs), "chat_template")
             raise RequestError(f"This model scores without a template, so it has no place for {name:.60}.", name[:60])
         if not self._embedded_queries:
             return maker.pairs(queries, documents)
         asked = PromptMaker(intake, pooling, options, "queries").texts(queries, options.max_tokens_per_query)
+        if options.prompt_name in QUERY_TYPES:  # its instruction would spoil the documents' vectors
+            maker = PromptMaker(intake, pooling, dataclasses.replace(options, prompt_name="document"), "documents")
         return itertools.chain(asked, maker.texts(documents, options.max_tokens_per_doc))
 
     def sources(self) -> Iterable[tuple[int, ...]]:
@@ -93,9 +98,9 @@ class Scoring:
         return ((index % first, first + index) if first else (index,) for index in range(len(self._documents)))
 
     def scores(self, vectors: Array) -> Array:
-        """From a row for each prompt."""
+        """`vectors` has a row for each prompt."""
         if not (first := self._embedded_queries):
-            return self._finish(vectors)[:, 0]
-        units = unit(self._finish(vectors))
+            return self._postprocess(vectors)[:, 0]
+        units = unit(self._postprocess(vectors))
         cosines: Array = np.clip((units[:first] * units[first:]).sum(axis=1), -1, 1)
         return cosines

@@ -7,11 +7,12 @@ from typing import Any
 from firstlight.config.pooling import Pooling
 from firstlight.errors import RequestError
 
-QUERY, DOCUMENT = ("query",), ("document", "passage", "corpus")
+QUERY_TYPES = ("query", "search_query", "retrieval.query")
+DOCUMENT_TYPES = ("document", "passage", "search_document", "retrieval.passage")
 # What hosted APIs call the kinds of input, and sentence-transformers' names for their prompts.
 INPUT_TYPES = {
-    **dict.fromkeys(["query", "search_query", "retrieval.query"], QUERY),
-    **dict.fromkeys(["document", "passage", "search_document", "retrieval.passage"], DOCUMENT),
+    **dict.fromkeys(QUERY_TYPES, ("query",)),
+    **dict.fromkeys(DOCUMENT_TYPES, ("document", "passage", "corpus")),
     **dict.fromkeys(["classification", "clustering", "separation", "text-matching"], ()),
 }
 
@@ -19,7 +20,7 @@ INPUT_TYPES = {
 @dataclass(frozen=True)
 class InputOptions:
     truncate_prompt_tokens: int | None = None  # special tokens included; -1 for the model's length
-    truncation_side: str | None = None  # that loses tokens; None for the tokenizer's own
+    truncation_side: str | None = None  # the end that loses tokens; None for the tokenizer's own
     max_tokens_per_query: int = 0  # 0 for no limit
     max_tokens_per_doc: int = 0
     add_special_tokens: bool | None = None  # None adds them to text that no template has laid out
@@ -41,7 +42,7 @@ class InputOptions:
                 raise RequestError(f"{name} must be a non-negative integer.", name)
 
     def instruction(self, pooling: Pooling) -> str:
-        """What the model's files put before a text. A model with no prompt for a usual kind of input needs none."""
+        """The checkpoint's prompt for `prompt_name`. Any of INPUT_TYPES is accepted, even if the model has none."""
         if (name := self.prompt_name) is None:
             return pooling.default_prompt
         if name not in pooling.prompts and name not in INPUT_TYPES:

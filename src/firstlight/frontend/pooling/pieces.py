@@ -47,7 +47,7 @@ def longest_first(first: int, second: int, room: int) -> tuple[int, int]:
 
 
 class TextReader:
-    """Tokenizes texts without special tokens, and each only so far that it is seen to pass `most`."""
+    """Tokenizes texts without special tokens. Of a long one, it reads only enough to pass `most` tokens."""
 
     def __init__(self, tokenizer: Tokenizer, lower_case: bool, most: int, keeps_end: bool) -> None:
         self._tokenizer, self._lower_case, self._keeps_end = tokenizer, lower_case, keeps_end
@@ -83,7 +83,7 @@ class TextReader:
         return f"{'' if is_whole else 'at least '}{fixed + sum(counts)}"
 
     def lowered(self, text: str) -> str:
-        """As the tokenizer would do it: special tokens are found first, and a final sigma is no exception."""
+        """For do_lower_case, as the tokenizers library does it: special tokens stay, and no sigma is final."""
         if not self._lower_case:
             return text
         parts = self._special.split(text)

@@ -14,8 +14,8 @@ from firstlight.errors import RequestError
 from firstlight.frontend.intake import Intake
 from firstlight.frontend.messages import normalize, picture_sources
 from firstlight.frontend.pooling.options import InputOptions
-from firstlight.frontend.pooling.pair_template import DOCUMENT, QUERY, PairTemplate
 from firstlight.frontend.pooling.pieces import Frame, TextReader, frame_of, longest_first
+from firstlight.frontend.pooling.templates import PLACEHOLDERS, InputTemplate, text_template
 from firstlight.frontend.request import Prompt
 from firstlight.frontend.turns import checkpoint
 
@@ -23,9 +23,8 @@ OWN_IDS = (
     "Token ids must come from this model's own tokenizer. LangChain's OpenAIEmbeddings sends those of OpenAI's, "
     "unless it is given check_embedding_ctx_length=False."
 )
-MARKS = re.compile(f"{QUERY}|{DOCUMENT}")
+PLACEHOLDER = re.compile("|".join(PLACEHOLDERS))
 _once = OnceLog()
-TokenPair = tuple[list[int], list[int]]
 
 
 class PromptMaker:
@@ -39,9 +38,14 @@ class PromptMaker:
         self._may_cut = keep is not None or options.max_tokens_per_doc > 0
         keeps_end = (options.truncation_side or self._tokenizer.settings.get("truncation_side")) == "left"
         self._reader = TextReader(self._tokenizer, pooling.lower_case, self._most, keeps_end)
-        self._instruction, self._padding = options.instruction(pooling), pooling.padding
+        self._pooling, self._instruction = pooling, options.instruction(pooling)
 
     def texts(self, texts: Sequence[str], most_each: int = 0, first_index: int = 0) -> Iterator[Prompt]:
+        """`most_each` cuts each text to that many tokens."""
+        if template := text_template(self._intake, self._pooling, self._options):
+            for index, text in enumerate(texts, first_index):
+                yield self.laid_out(template, [text], [most_each], index)
+            return
         frame = frame_of(self._tokenizer, False, self._options.add_special_tokens is not False)
         texts = [self._instruction + text for text in texts] if self._instruction else texts
         unpooled = len(frame.before) + len(next(self._reader.read([self._instruction]))) if self._instruction else 0
@@ -92,34 +96,44 @@ class PromptMaker:
         """One query stands for as many as there are documents. The tokenizer's own template joins them."""
         frame = frame_of(self._tokenizer, True, self._options.add_special_tokens is not False)
         queries = [self._instruction + query for query in queries]
-        firsts = self._reader.read(queries)
+        firsts, limits = (
+            self._reader.read(queries),
+            (self._options.max_tokens_per_query, self._options.max_tokens_per_doc),
+        )
         for index, second in enumerate(self._reader.read(documents)):
             if index < len(queries):
                 query, first = queries[index], next(firsts)
-            kept, second = self._fit_pair(frame.size, (first, second), index, query, documents[index])
+            kept, second = self._fit_parts(frame.size, (first, second), limits, index, (query, documents[index]))
             start = 0 if frame.second_text is None else len(frame.before) + len(kept) + frame.second_text
             tokens = self._checked([*frame.before, *kept, *frame.between, *second, *frame.after], index)
             yield Prompt(tokens, second_text=start if start < len(tokens) else 0)
 
-    def laid_out(self, template: PairTemplate, query: str, document: str, index: int) -> Prompt:
-        """The whole text is tokenized at once, as in training, and only then are the two shortened."""
-        options, reader = self._options, self._reader
-        adds = template.needs_special_tokens if options.add_special_tokens is None else options.add_special_tokens
-        frame = frame_of(self._tokenizer, False, adds)
-        if not (options.max_tokens_per_query or options.max_tokens_per_doc):
-            text = template.render(query, document)
+    def laid_out(self, template: InputTemplate, texts: Sequence[str], limits: Sequence[int], index: int) -> Prompt:
+        """One text or a pair, each with its own limit of tokens or 0.
+
+        Tokens can span the joints between the template and the texts, so the prompt is tokenized whole, as in
+        training. Only then are the texts' tokens found in it and cut.
+        """
+        adds = self._options.add_special_tokens
+        frame = frame_of(self._tokenizer, False, template.needs_special_tokens if adds is None else adds)
+        if not any(limits):
+            text = template.render(texts)
             if frame.size + len(tokens := self._encode(text, self._most)) <= self._most:
                 return Prompt(self._fit(frame, tokens, index), text)
-        outline, query, document = template.outline(query, document)
-        if (fixed := frame.size + len(self._encode(MARKS.sub("", outline), self._most))) >= self._most:
+        outline, texts = template.outline(texts)
+        if (fixed := frame.size + len(self._encode(PLACEHOLDER.sub("", outline), self._most))) >= self._most:
             raise self._no_room(fixed)
-        fillings = {QUERY: reader.needed_part(query), DOCUMENT: reader.needed_part(document)}
-        tokens, spans = self._encode(MARKS.sub(lambda mark: fillings[mark[0]], outline)), []
-        for mark, filling in fillings.items():
-            head = MARKS.sub(lambda mark: fillings[mark[0]], outline[: outline.index(mark)])
+        fillings = dict(zip(PLACEHOLDERS, map(self._reader.needed_part, texts), strict=False))
+
+        def filled(text: str) -> str:
+            return PLACEHOLDER.sub(lambda found: fillings.get(found[0], ""), text)
+
+        tokens, spans = self._encode(filled(outline)), []
+        for placeholder, filling in fillings.items():
+            head = filled(outline[: outline.index(placeholder)])
             spans.append(slice(self._tokens_of_start(head, tokens), self._tokens_of_start(head + filling, tokens)))
-        pair = tokens[spans[0]], tokens[spans[1]]
-        kept = self._fit_pair(frame.size + len(tokens) - sum(map(len, pair)), pair, index, query, document)
+        parts = [tokens[span] for span in spans]
+        kept = self._fit_parts(frame.size + len(tokens) - sum(map(len, parts)), parts, limits, index, texts)
         for span, part in sorted(zip(spans, kept, strict=True), key=lambda item: -item[0].start):
             tokens[span] = part
         return Prompt(self._checked([*frame.before, *tokens, *frame.after], index))
@@ -136,19 +150,22 @@ class PromptMaker:
             tokens = self._reader.cut(tokens, self._room(frame.size, len(tokens), index, texts))
         return self._checked([*frame.before, *tokens, *frame.after], index)
 
-    def _fit_pair(self, fixed: int, pair: TokenPair, index: int, *texts: str) -> TokenPair:
-        limits = self._options.max_tokens_per_query, self._options.max_tokens_per_doc
-        counts = [min(len(tokens), most or len(tokens)) for tokens, most in zip(pair, limits, strict=True)]
+    def _fit_parts(
+        self, fixed: int, parts: Sequence[list[int]], limits: Sequence[int], index: int, texts: Sequence[str]
+    ) -> list[list[int]]:
+        """The tokens of one text or two, cut to their own limits, and then to fit beside `fixed` others."""
+        counts = [min(len(tokens), most or len(tokens)) for tokens, most in zip(parts, limits, strict=True)]
         if fixed + sum(counts) > self._most:
-            counts = list(longest_first(counts[0], counts[1], self._room(fixed, sum(counts), index, texts)))
-        return self._reader.cut(pair[0], counts[0]), self._reader.cut(pair[1], counts[1])
+            room = self._room(fixed, sum(counts), index, texts)
+            counts = list(longest_first(counts[0], counts[1], room)) if len(counts) == 2 else [room]
+        return list(map(self._reader.cut, parts, counts))
 
     def _room(self, fixed: int, counted: int, index: int, texts: Sequence[str]) -> int:
         """The tokens that are left for the caller's text in an input that is too long, if it may be cut."""
         if not self._may_cut:
             count = self._reader.count(fixed, texts) if texts else str(fixed + counted)
             count = f"at least {fixed + counted}" if self._options.max_tokens_per_query else count
-            subject = f"{self._name}[{index}]{', with its query,' * (len(texts) == 2)}"
+            subject = f"{self._name}[{index}]{', with its query,' if len(texts) == 2 else ''}"
             limit = f"This model's maximum context length is {self._most} tokens, but {subject} has {count}."
             advice = "Please reduce the length of the input prompt, or set truncate_prompt_tokens to -1 to have it cut."
             raise RequestError(f"{limit} {advice}", self._name)
@@ -162,9 +179,10 @@ class PromptMaker:
         return RequestError(message, "truncate_prompt_tokens" if self._may_cut else "instruction")
 
     def _checked(self, tokens: list[int], index: int) -> list[int]:
+        """Also drops padding from the end, since a decoder that classifies reads the last token before it."""
         if not tokens:
             raise RequestError(f"{self._name}[{index}] is empty.", self._name)
         self._intake.check_tokens(tokens, self._name)
-        while len(tokens) > 1 and tokens[-1] == self._padding:
+        while len(tokens) > 1 and tokens[-1] == self._pooling.padding:
             tokens.pop()
         return tokens

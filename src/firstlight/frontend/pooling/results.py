@@ -18,8 +18,11 @@ def unit(vectors: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Finish:
-    """`use_activation` overrides whether an embedding is normalized, and can switch a classifier's activation off."""
+class Postprocessor:
+    """Cuts and normalizes embeddings, or applies a classifier's activation.
+
+    `use_activation` overrides whether an embedding is normalized, and can switch a classifier's activation off.
+    """
 
     pooling: Pooling
     dimensions: int | None = None
@@ -53,7 +56,7 @@ class Finish:
             return unit(kept) if normalizes else kept
         if self.use_activation is False or self.pooling.activation == "identity":
             return vectors
-        # In float64, where sure matches do not all round to 1, and so keep their order.
+        # In float64, so that high scores do not all round to 1 and lose their order.
         logits = vectors.astype(np.float64)
         is_softmax = self.pooling.activation == "softmax"
         total = np.logaddexp.reduce(logits, axis=-1, keepdims=True) if is_softmax else np.logaddexp(0, logits)

@@ -19,11 +19,14 @@ NEEDS = {
 def require_generation(pooling: Pooling | None) -> None:
     if pooling:
         uses = f"Use {USES[pooling.title]} with it, and serve a chat model beside it for this request."
+        uses += (
+            " To read its logits for yes and no yourself, start it with --runner generate." if pooling.answers else ""
+        )
         raise RequestError(f"This model is {pooling.title}, and generates no text. {uses}", "model")
 
 
 def require_task(pooling: Pooling | None, task: str | None) -> Pooling:
-    """None stands for whichever task the model has."""
+    """Refuses a model that cannot do the task. None stands for whichever pooling task the model has."""
     if task is not None and task not in NEEDS:
         one = "firstlight makes one vector of an input, and none for each token"
         raise RequestError(f"The task {task!r:.40} is not supported: {one}. Use embed or classify.", "task")

@@ -1,14 +1,12 @@
 """DistilBERT: BERT under other names, with no token types."""
 
-import numpy as np
-
 from firstlight.checkpoint.config import Config
 from firstlight.checkpoint.pooler import CLS
 from firstlight.ir.state import KvCache
 from firstlight.models.families import bert
 from firstlight.models.layers.attention import attend, write_cache
 from firstlight.models.layers.builder import Module
-from firstlight.models.layers.head import Head, dense
+from firstlight.models.layers.head import Head, dense, relu
 from firstlight.models.layers.linear import linear
 from firstlight.models.layers.sharding import Features
 from firstlight.models.layers.tensor import Tensor
@@ -38,5 +36,5 @@ class Network(bert.Network):
 
     def classifier(self, model: Module, labels: int) -> Head:
         top = Module(model.builder)
-        first = dense(top.pre_classifier, self.hidden, self.hidden, activation=lambda x: np.maximum(x, 0))
+        first = dense(top.pre_classifier, self.hidden, self.hidden, activation=relu)
         return Head(CLS, [first, dense(top.classifier, self.hidden, labels)])

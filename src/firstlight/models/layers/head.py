@@ -15,9 +15,13 @@ from firstlight.models.layers.builder import Module
 Apply = Callable[[Array], Array]
 
 
+def relu(x: Array) -> Array:
+    return np.maximum(x, 0)
+
+
 class HeadLayer(Protocol):
     def load(self) -> Apply:
-        """Reads its weights."""
+        """Reads its weights, and returns the function that applies them."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class LayerNorm:
 
 @dataclass(frozen=True)
 class Head:
-    mode: str  # how the family pools for it
+    mode: str  # the pooling that comes before the layers
     layers: list[HeadLayer]
 
 

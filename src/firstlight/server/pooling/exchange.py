@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from firstlight.server.pooling.protocol import PoolingBody
 from firstlight.server.replies import Json
 from firstlight.server.service import Service
 
-NUMBER_BYTES, ENTRY_BYTES = 22, 100  # as JSON
+NUMBER_BYTES, ENTRY_BYTES = 22, 100  # of JSON, to estimate the size of a reply
 
 
 class PoolingExchange:
@@ -34,7 +34,7 @@ class PoolingExchange:
             raise RequestError("priority needs an engine started with --scheduling-policy priority.", "priority")
 
     def check_count(self, count: int, name: str) -> None:
-        """Before any work on them."""
+        """Refuses no inputs or too many, before any is tokenized."""
         if not count:
             raise RequestError(f"{name} is empty.", name)
         most = min(limits.INPUTS, limits.POOLED_NUMBERS // self.pooling.width)
@@ -42,6 +42,7 @@ class PoolingExchange:
             raise RequestError(f"{name} has {count:,} entries, above the limit of {most:,}. Send them in parts.", name)
 
     def add(self, prompts: Iterable[Prompt], name: str) -> None:
+        """Makes a request of each prompt, and stops as soon as they hold more tokens than the queue may."""
         body, tokens, most = self._common, 0, self._service.settings.max_num_queued_tokens
         salt = body.cache_salt and hashlib.sha256(body.cache_salt.encode()).hexdigest()  # it may be long
         for prompt in prompts:
@@ -67,7 +68,7 @@ class PoolingExchange:
     def model_name(self) -> str:
         return self._service.name_of(self._adapter)
 
-    def listing(self, entries: list[object]) -> Json:
+    def listing(self, entries: Sequence[object]) -> Json:
         usage = self.usage | {"completion_tokens": 0, "prompt_tokens_details": None}
         head = {"id": self.id, "object": "list", "created": int(time.time()), "model": self.model_name}
         return head | {"data": entries, "usage": usage}

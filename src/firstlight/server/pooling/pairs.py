@@ -7,7 +7,7 @@ import numpy as np
 from firstlight.engine.delta import Delta
 from firstlight.errors import RequestError
 from firstlight.frontend.pooling.call import Scoring, text_of
-from firstlight.frontend.pooling.results import Finish
+from firstlight.frontend.pooling.results import Postprocessor
 from firstlight.frontend.turns import checkpoint
 from firstlight.server.parsing import convert
 from firstlight.server.pooling.exchange import ENTRY_BYTES, PoolingExchange
@@ -28,8 +28,8 @@ class _Pairs(PoolingExchange):
         return [text_of(item, f"{name}[{index}]") for index, item in enumerate(items)]
 
     def score(self, body: PairsBody, queries: list[str], documents: list[str]) -> None:
-        finish = Finish(self.pooling, None, first_given(body.use_activation, body.activation))
-        self._scoring = Scoring(queries, documents, finish)
+        postprocess = Postprocessor(self.pooling, None, first_given(body.use_activation, body.activation))
+        self._scoring = Scoring(queries, documents, postprocess)
         self.add(self._scoring.prompts(self._service.intake, self._service.settings, body.options()), "documents")
 
 
@@ -49,7 +49,7 @@ class Scores(_Pairs):
 
 
 def _ranked_text(document: Any, names: list[str]) -> Any:
-    """A line for each of the fields that count, in the order given."""
+    """The text that is scored: for Cohere's rank_fields, a line for each of them, in their order."""
     checkpoint()
     if not isinstance(document, dict) or names == ["text"]:
         return document
@@ -73,7 +73,7 @@ class Ranking(_Pairs):
 
     def reply(self, deltas: list[Delta]) -> Json:
         body, scores, results = self._body, self._scoring.scores(self.vectors(deltas)), []
-        for index in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist():
+        for index in np.argsort(-scores, kind="stable")[: body.top_n or body.top_k or None].tolist():
             result: Json = {"index": index, "relevance_score": float(scores[index])}
             if body.return_documents is not False:
                 sent = _listed(body.documents)[index]

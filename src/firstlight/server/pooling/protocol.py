@@ -100,9 +100,10 @@ class PairsBody(PoolingBody, kw_only=True):
     max_tokens_per_query: int | None = None
     max_tokens_per_doc: int | None = None
     instruction: str | None = None
+    instruct: str | None = None  # SGLang's name for it
 
     def options(self) -> InputOptions:
-        instruction = {"instruction": self.instruction} if self.instruction else {}
+        instruction = {"instruction": text} if (text := self.instruction or self.instruct) else {}
         return dataclasses.replace(
             super().options(),
             max_tokens_per_query=self.max_tokens_per_query or 0,
@@ -125,5 +126,6 @@ class RerankBody(PairsBody, kw_only=True):
     query: str | dict[str, Any]
     documents: Texts
     top_n: Count | None = None
+    top_k: Count | None = None  # Voyage's name for it
     return_documents: bool | None = None
     rank_fields: list[str] | None = None

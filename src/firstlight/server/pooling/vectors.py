@@ -12,7 +12,7 @@ from firstlight.errors import RequestError
 from firstlight.frontend.pooling.call import Conversation, Input, input_prompts, text_of
 from firstlight.frontend.pooling.options import INPUT_TYPES, InputOptions
 from firstlight.frontend.pooling.prompts import PromptMaker
-from firstlight.frontend.pooling.results import Finish
+from firstlight.frontend.pooling.results import Postprocessor
 from firstlight.ir.floats import Array
 from firstlight.server.parsing import convert
 from firstlight.server.pooling.exchange import PoolingExchange
@@ -30,7 +30,7 @@ DTYPES: dict[str, Any] = {
 
 
 def _packed(vectors: Array, dtype: str | None, endianness: str | None) -> Iterator[bytes]:
-    """msgspec writes bytes as base64."""
+    """Each vector's bytes, which msgspec writes as base64."""
     rounded = np.ascontiguousarray(vectors, DTYPES[dtype or "float32"])
     words = rounded.view(f"u{rounded.itemsize}")
     return (row.tobytes() for row in words.astype(f"{'>' if endianness == 'big' else '<'}u{rounded.itemsize}"))
@@ -72,12 +72,12 @@ class Embeddings(_Vectors):
         if self.kind == "embedding" and task not in (None, "embed"):
             raise RequestError(f"This route embeds. For the task {task}, use /pooling or /{task}.", "task")
         activates = first_given(body.use_activation, body.normalize, body.normalized, body.activation)
-        self._finish = Finish(self.pooling, first_given(body.dimensions, body.output_dimension), activates)
+        self._postprocess = Postprocessor(self.pooling, first_given(body.dimensions, body.output_dimension), activates)
         prompt_name = first_given(body.prompt_name, body.input_type, input_type)
         self.read(body, dataclasses.replace(body.options(), prompt_name=prompt_name))
 
     def reply(self, deltas: list[Delta]) -> Json:
-        body, vectors = self._body, self._finish(self.vectors(deltas))
+        body, vectors = self._body, self._postprocess(self.vectors(deltas))
         is_packed = (body.encoding_format or body.embedding_type) == "base64"
         rows = _packed(vectors, body.embed_dtype, body.endianness) if is_packed else (row.tolist() for row in vectors)
         return self.listing(
@@ -95,24 +95,15 @@ class Classification(_Vectors):
     def __init__(self, service: Service, fields: Json, request_id: str) -> None:
         body = convert(fields, ClassifyBody)
         super().__init__(service, body, "classify", "classify", request_id)
-        self._finish = Finish(self.pooling, None, first_given(body.use_activation, body.activation))
+        self._postprocess = Postprocessor(self.pooling, None, first_given(body.use_activation, body.activation))
         self.read(body, body.options())
 
     def reply(self, deltas: list[Delta]) -> Json:
-        rows, labels = self._finish(self.vectors(deltas)), dict(enumerate(self.pooling.labels))
-        return self.listing(
-            [
-                written(
-                    {
-                        "index": index,
-                        "label": labels.get(int(row.argmax())),
-                        "probs": row.tolist(),
-                        "num_classes": len(row),
-                    }
-                )
-                for index, row in enumerate(rows)
-            ]
-        )
+        labels, entries = dict(enumerate(self.pooling.labels)), []
+        for index, row in enumerate(self._postprocess(self.vectors(deltas))):
+            label = labels.get(int(row.argmax()))
+            entries.append(written({"index": index, "label": label, "probs": row.tolist(), "num_classes": len(row)}))
+        return self.listing(entries)
 
 
 class CohereEmbeddings(PoolingExchange):
@@ -124,7 +115,7 @@ class CohereEmbeddings(PoolingExchange):
         name = "inputs" if body.texts is None else "texts"
         self.check_count(len(getattr(body, name)), name)
         texts = [text_of(item, f"{name}[{index}]") for index, item in enumerate(getattr(body, name))]
-        self._finish = Finish(self.pooling, body.output_dimension, body.use_activation)
+        self._postprocess = Postprocessor(self.pooling, body.output_dimension, body.use_activation)
         options = dataclasses.replace(body.options(), prompt_name=first_given(body.prompt_name, body.input_type))
         if body.max_tokens is not None:
             if body.truncate == "NONE":
@@ -133,7 +124,7 @@ class CohereEmbeddings(PoolingExchange):
         self.add(PromptMaker(service.intake, self.pooling, options, name).texts(texts), name)
 
     def reply(self, deltas: list[Delta]) -> Json:
-        vectors = self._finish(self.vectors(deltas))
+        vectors = self._postprocess(self.vectors(deltas))
         bits = np.packbits(vectors >= 0, axis=1)
         rows = {
             "float": (row.tolist() for row in vectors),
