@@ -123,7 +123,8 @@ DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
         (TEXT | {"format": "path"}, ["any thing"], [1]),
         (TEXT | {"format": "date"}, ["2024-02-29", "2000-02-29"], ["2023-02-29", "1900-02-29", "0000-01-01"]),
         (TEXT | {"format": "uri"}, ["https://a.b:8080/c?d=e#f", "mailto:a@b.c", "file:///a"], ["a b", "http://"]),
-        (TEXT | {"format": "email", "pattern": "^a"}, ["a.b@c.org"], ["a.org", "b@c.com"]),
+        (TEXT | {"format": "email", "pattern": "^a"}, ["a.b@c.org"], ["a.org", "b@c.com", "a}@c.org"]),
+        (TEXT | {"contentEncoding": "base64"}, ["YQ=="], ["YQ", "a b"]),
     ],
     ids=lambda value: json.dumps(value)[:50] if isinstance(value, dict) else "",
 )

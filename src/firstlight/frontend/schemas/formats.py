@@ -1,7 +1,7 @@
 """The values of `format` that are enforced. Any other is only an annotation, as the standard has it.
 
 Each leaves out what pydantic or zod would refuse, though its RFC allows it: a leap second, the year 0, an address at a
-host without a dot.
+host without a dot or with signs such as `{` before the `@`.
 """
 
 import functools
@@ -26,8 +26,7 @@ _IPV6 = rf"(?:(?:{_GROUP}:){{7}}(?:{_GROUP}|:)|:(?::|(?::{_GROUP}){{1,7}})|{'|'.
 _NET4, _NET6 = rf"{_IPV4}/(?:3[0-2]|[12]?\d)", rf"{_IPV6}/(?:12[0-8]|1[01]\d|[1-9]?\d)"
 _LABEL = "[a-zA-Z0-9]+(?:-[a-zA-Z0-9]+)*"
 _HOST = rf"(?:{_LABEL}\.)*[a-zA-Z][a-zA-Z0-9]*(?:-[a-zA-Z0-9]+)*"
-_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
-_EMAIL = rf"{_ATOM}(?:\.{_ATOM})*@(?:{_LABEL}\.)+[a-zA-Z]{{2,24}}"
+_EMAIL = rf"[\w+-]+(?:[.'][\w+-]+)*@(?:{_LABEL}\.)+[a-zA-Z]{{2,24}}"
 
 _URL_CHARACTER = r"(?:[\w.~!$&'()*+,;=:@-]|%[0-9a-fA-F]{2})"
 _PATH = rf"(?:/|{_URL_CHARACTER})*"

@@ -154,6 +154,8 @@ def read_keywords(schema: Schema, resolve: Callable[[str], Any]) -> Schema:
     if "type" in own:
         names = set(own["type"] if isinstance(own["type"], list) else [own["type"]])
         own["type"] = TYPES & names | (NUMBERS if "number" in names else set())
+    if given.get("contentEncoding") == "base64":  # zod 3's spelling
+        own.setdefault("format", "base64")
     if own.get("format") not in FORMATS:
         own.pop("format", None)
     tag = given.get("discriminator")
