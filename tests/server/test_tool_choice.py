@@ -67,13 +67,20 @@ def test_a_loop_in_the_format_that_the_prompt_teaches(trusting, template):
     assert prompt(trusting, tool_choice="none", **options) == "user:hi|"
 
 
-def test_a_taught_model_ends_its_turn_after_its_calls(trusting):
-    calls = f'[{{"name": "weather", "arguments": {ARGUMENTS}}}, {{"name": "clock", "arguments": {{}}}}]'
-    trusting.say(f"Looking. <tool_call>{calls}</tool_call>\nuser: thanks")
+@pytest.mark.parametrize("between", ["</tool_call>\n<tool_call>", "</tool_call><tool_call>", ", "])
+def test_a_taught_model_ends_its_turn_after_its_calls(trusting, between):
+    calls = f'{{"name": "weather", "arguments": {ARGUMENTS}}}{between}{{"name": "clock", "arguments": {{}}}}'
+    said = f"Looking. <tool_call>{f'[{calls}]' if between == ', ' else calls}</tool_call>\n"
+    trusting.say(said + "user: thanks, " * 20)
+    options = {"tools": [WEATHER, CLOCK], "max_tokens": len(trusting.encode(said)) + 4}
     expected = {"content": "Looking.", "reasoning": "", "calls": [CALL, ("clock", "{}")], "finish": "tool_calls"}
-    assert answer(trusting, tools=[WEATHER, CLOCK]) == expected
-    found = answer(trusting, tools=[WEATHER, CLOCK], max_tokens=len(trusting.script) + 2, ignore_eos=True)
-    assert (found["finish"], "user: thanks" in found["content"]) == ("length", True)
+    assert answer(trusting, **options) == expected
+    for changes, calls, finish in (
+        ({"parallel_tool_calls": False}, 1, "tool_calls"),
+        ({"ignore_eos": True}, 2, "length"),
+    ):
+        (choice,) = trusting.post(CHAT, {"messages": HELLO} | options | changes).json()["choices"]
+        assert (len(choice["message"]["tool_calls"]), choice["finish_reason"]) == (calls, finish)
 
 
 def test_the_start_says_that_the_format_is_taught(trusting, actor):

@@ -18,19 +18,13 @@ REMEMBERED = 4096
 _logged: set[int] = set()  # a hash of each schema whose notes are in the log
 
 
-def is_news(*subject: str) -> bool:
-    """True only the first time. An agent sends the same schemas with every request."""
-    if (key := hash(subject)) in _logged:
-        return False
+def log_once(text: str, subject: str, notes: list[Note]) -> None:
+    """Once for each text, since an agent sends the same schemas with every request."""
+    if (key := hash((subject, text))) in _logged:
+        return
     if len(_logged) >= REMEMBERED:
         _logged.clear()
     _logged.add(key)
-    return True
-
-
-def log_once(text: str, subject: str, notes: list[Note]) -> None:
-    if not is_news(subject, text):
-        return
     if lost := [str(note) for note in notes if not note.holds]:
         log.warning("%s has keywords that are not enforced, so a reply may break them: %s.", subject, listing(lost, 8))
     if narrowed := [str(note) for note in notes if note.holds]:

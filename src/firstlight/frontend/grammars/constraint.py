@@ -25,15 +25,16 @@ class Grammars:
     calls: dict[str, Grammar] = field(default_factory=dict)
     call_ends_reasoning: bool = False
     instead: Grammar | None = None  # calls that may stand in for the answer, where no single token opens them
-    calls_end_reply: bool = False
+    calls_end_reply: bool = False  # after a call, anything but another call ends the reply
 
 
 class _Phase(Enum):
-    OPENING = auto()
+    OPENING = auto()  # the next token decides between reasoning, a call and the answer
     THINKING = auto()
-    ANSWER = auto()
-    FREE = auto()
-    CALL = auto()
+    ANSWER = auto()  # under the answer's grammar
+    FREE = auto()  # under none, until a call opens
+    CALL = auto()  # under a call's grammar
+    OVER = auto()  # only an end token may come
 
 
 class Constraint:
@@ -50,8 +51,9 @@ class Constraint:
         self._phase = _Phase.ANSWER if lead else opening
         may_open = grammars.reasoning is Reasoning.MAY_OPEN
         self._think = tokenizer.token_id(grammars.reasoning_format.opener) if may_open else None
-        self._escapes = [tokenizer.token_id(trigger) for trigger in grammars.calls]
-        self._recent = b""
+        self._call_openers = [tokenizer.token_id(trigger) for trigger in grammars.calls]
+        self._recent = b""  # the end of the text, in which a marker may have begun
+        self._since_call: bytes | None = None  # the text after the last call, if calls end the reply
 
     @property
     def awaited(self) -> "Future[State] | None":
@@ -60,9 +62,9 @@ class Constraint:
 
     @property
     def must_end(self) -> bool:
-        return (
-            self._phase in (_Phase.ANSWER, _Phase.CALL) and self._matcher is not None and self._matcher.state.is_stopped
-        )
+        if self._phase is _Phase.ANSWER and self._matcher:
+            return self._matcher.state.is_stopped
+        return self._phase is _Phase.OVER
 
     @property
     def governs_the_end(self) -> bool:
@@ -72,16 +74,18 @@ class Constraint:
         """One bit a token, or None if any token may come."""
         if self._phase is _Phase.THINKING and self.governs_the_end:
             return self._with(np.full(self._words, 2**32 - 1, np.uint32), end_tokens, False)
-        lets_go = self._phase is _Phase.CALL and not (self._grammars.calls_end_reply and end_tokens)
-        if self._matcher and lets_go and self._matcher.state.is_accepting:
+        if self._phase is _Phase.OVER:
+            return self._with(np.zeros(self._words, np.uint32), end_tokens, True)
+        if self._matcher and self._phase is _Phase.CALL and self._matcher.state.is_accepting:
             self._phase = _Phase.FREE
+            self._since_call = b"" if self._grammars.calls_end_reply and end_tokens else None
         if self._matcher is None or self._phase in (_Phase.THINKING, _Phase.FREE):
             return None
         if (state := self._matcher.state).error:
             message = f"The schema or grammar cannot be followed any further: {state.error:.300}"
             raise RequestError(message, "structured_outputs")
         mask = np.frombuffer(state.mask, np.uint32)[: self._words].copy()
-        openers = [token for token in (self._think, *self._escapes) if token is not None]
+        openers = [token for token in (self._think, *self._call_openers) if token is not None]
         return self._with(mask, openers, True) if self._phase is _Phase.OPENING else mask
 
     @staticmethod
@@ -93,9 +97,9 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         if self._phase is _Phase.OPENING:
-            free = self._matcher is None or token in self._escapes
+            free = self._matcher is None or token in self._call_openers
             self._phase = _Phase.THINKING if token == self._think else _Phase.FREE if free else _Phase.ANSWER
-        elif self._phase is _Phase.THINKING and self._grammars.call_ends_reasoning and token in self._escapes:
+        elif self._phase is _Phase.THINKING and self._grammars.call_ends_reasoning and token in self._call_openers:
             self._phase = _Phase.FREE
         if self._phase is _Phase.THINKING:
             if self._after([self._grammars.reasoning_format.closer], token):
@@ -106,7 +110,12 @@ class Constraint:
                 trigger, rest = found
                 lead = self._tokenizer.encode(rest.decode(errors="ignore"), False)
                 self._phase, self._matcher = _Phase.CALL, Matcher(self._grammars.calls[trigger], lead)
-        elif self._matcher:
+            elif self._since_call is not None:
+                # A mask that offered only a call or the end would push the model into calls that it did not mean.
+                self._since_call = (self._since_call + self._tokenizer.piece(token)).lstrip()
+                if not any(trigger.encode().startswith(self._since_call) for trigger in self._grammars.calls):
+                    self._phase = _Phase.OVER
+        elif self._matcher and self._phase is not _Phase.OVER:
             self._matcher.accept(token)
 
     def close(self) -> None:

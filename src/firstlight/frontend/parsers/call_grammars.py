@@ -28,6 +28,8 @@ def _trigger(form: ToolFormat) -> str:
 def _after_opener(lark: LarkBuilder, form: ToolFormat, tools: list[Tool], may_be_text: bool = True) -> str:
     """The grammar lets go once it is satisfied, so it runs to the closer wherever more could come before that."""
     call, blank = _any_call(lark, form, tools), BLANK if form.opener else ""
+    if form.ends_reply:
+        return f"{blank} {call} {blank} {lark.marker(form.closer)}"
     if not form.group:
         return f"{blank} {call} {lark.marker(form.closer) if form.syntax.needs_closer else ''}"
     separator, end = (lark.marker(text.strip()) for text in (form.group.separator, form.group.end))
@@ -39,9 +41,6 @@ def _after_opener(lark: LarkBuilder, form: ToolFormat, tools: list[Tool], may_be
 
 def strict_grammars(lark: LarkBuilder, tools: list[Tool], form: ToolFormat) -> dict[str, str]:
     """For calls that the model opens itself: each text that gives one away, and the grammar of what follows."""
-    if form.ends_reply:
-        one, *lists = (_after_opener(lark, spelling, tools) for spelling in form.spellings)
-        return {form.opener: lark.grammar(" | ".join([f"{one} {BLANK} {lark.marker(form.closer)}", *lists]))}
     rules: dict[str, list[str]] = {}
     for spelling in form.spellings:
         rules.setdefault(_trigger(spelling), []).append(_after_opener(lark, spelling, tools))
@@ -51,9 +50,7 @@ def strict_grammars(lark: LarkBuilder, tools: list[Tool], form: ToolFormat) -> d
 def calls_grammar(lark: LarkBuilder, tools: list[Tool], form: ToolFormat) -> str:
     """A reply of nothing but calls, in the model's own format."""
     calls = f"{lark.marker(_trigger(form))} {_after_opener(lark, form, tools, may_be_text=False)}"
-    if form.group:
+    if form.group or form.ends_reply:
         return lark.grammar(calls)
     ending = "" if form.syntax.needs_closer or not form.closer else f"{BLANK} {lark.marker(form.closer)}"
-    if form.ends_reply:
-        return lark.grammar(f"{calls} {ending}")
     return lark.grammar(f"""({calls} {ending} {BLANK if form.opener else '"; "?'})+""")

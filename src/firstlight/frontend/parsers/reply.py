@@ -134,6 +134,8 @@ class ReplyParser:
                 reader.record = [blank]
                 if (yield from self._calls(calls)):
                     held.clear()
+                    if calls.ends_reply and not (yield from reader.ahead(*leads)):
+                        return
                 elif self._config.verbatim:
                     openers = ()
                 if text := "".join(reader.record):

@@ -30,7 +30,7 @@ class ToolFormat:
     family: str = ""  # the name that asks for it, if it is one of several forms under that name
     ids: IdStyle = "any"
     ends_reasoning: bool = False  # its models may open a call without closing their reasoning
-    ends_reply: bool = False  # at its first closer, since its models would go on to make up the next turn
+    ends_reply: bool = False  # only calls may follow a call, since its models would go on to make up the next turn
 
     @property
     def spellings(self) -> tuple["ToolFormat", ...]:

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from firstlight.config.structure import StructuredOutputsParams
-from firstlight.console import log
+from firstlight.console import OnceLog
 from firstlight.errors import RequestError, StartError
 from firstlight.frontend.grammars.constraint import Grammars
 from firstlight.frontend.grammars.matcher import Grammar
-from firstlight.frontend.json_grammar import is_news
 from firstlight.frontend.messages import normalize
 from firstlight.frontend.parsers import call_grammars, harmony
 from firstlight.frontend.parsers.formats import FORCED_LIST, HARMONY, PROMPTED, ReplyFormat, reply_format
@@ -25,6 +24,8 @@ from firstlight.frontend.template_needs import needs_of
 from firstlight.server.openai.protocol import ChatBody
 from firstlight.server.openai.tool_choice import Choice, check_auto, held_tools, read_choice
 from firstlight.server.service import Service
+
+_once = OnceLog()
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ def _harmony_grammars(
 
 
 def _grammars(service: Service, config: ParserConfig, answer: Grammar | None, holds_calls: bool) -> Grammars:
+    """Forced calls are the whole answer. Any other is held to a grammar only once the model opens it."""
     compiler, tools, form = service.intake.grammars, list(config.tools.values()), config.format.tools
     lark, instead = LarkBuilder(compiler.special_token), None
     calls: dict[str, str] = {}
@@ -129,10 +131,10 @@ def _grammars(service: Service, config: ParserConfig, answer: Grammar | None, ho
         answer,
         config.reasoning,
         config.format.reasoning or THINK,
-        {trigger: compiler.compile(grammar, "tools") for trigger, grammar in calls.items()},
-        bool(form and form.ends_reasoning),
-        instead,
-        bool(form and form.ends_reply),
+        calls={trigger: compiler.compile(grammar, "tools") for trigger, grammar in calls.items()},
+        call_ends_reasoning=bool(form and form.ends_reasoning),
+        instead=instead,
+        calls_end_reply=bool(form and form.ends_reply),
     )
 
 
@@ -155,7 +157,8 @@ def _constrained(
     def holding(all_tools: bool) -> tuple[ParserConfig, Grammars]:
         # A model that had to be taught to call tools makes arguments up, if it may.
         own = dataclasses.replace(config, tools=held_tools(choice, all_tools, closes_objects=form.tools is PROMPTED))
-        holds = choice.is_subset or any(tool.strict or level == "function" for tool in own.tools.values())
+        holds_names = choice.is_subset or level == "function" or form.tools is PROMPTED
+        holds = any(holds_names or tool.strict for tool in own.tools.values())
         if form.tools is HARMONY:
             return own, _harmony_grammars(service, own, source, choice, holds, reasons)
         return own, _grammars(service, own, answer, holds)
@@ -166,8 +169,7 @@ def _constrained(
         return holding(all_tools=True)
     except RequestError as error:  # nobody asked for these schemas to be enforced, so their faults refuse nothing
         result = holding(all_tools=False)
-        if is_news(str(error)):
-            log.warning("Calls are not held to their tools' schemas: %s", json.dumps(str(error)))
+        _once.warn(f"Calls are not held to their tools' schemas: {json.dumps(str(error))}.")
         return result
 
 
