@@ -2,6 +2,7 @@ import asyncio
 import gc
 import itertools
 import threading
+import uuid
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -85,16 +86,17 @@ def test_loops_on_several_threads_share_it_and_no_queue_is_full(engine, llm):
     assert results == [[output.outputs for output in llm.generate(prompts, params, use_tqdm=False)]] * 3
 
 
-def test_abort_gives_a_last_output_and_spares_the_others(engine):
+@pytest.mark.parametrize(("own", "aborted"), [("a", ["a", "unknown"]), (uuid.UUID(int=1),) * 2])
+def test_abort_gives_a_last_output_and_spares_the_others(engine, own, aborted):
     async def main():
         other = asyncio.create_task(collect(engine, SamplingParams(max_tokens=50, ignore_eos=True), request_id="b"))
-        await anext(stream := engine.generate("Once", ENDLESS, "a"))
-        await engine.abort(["a", "unknown"])
+        await anext(stream := engine.generate("Once", ENDLESS, own))
+        await engine.abort(aborted)
         return [output async for output in stream][-1], (await other)[-1]
 
-    aborted, other = asyncio.run(main())
-    assert (aborted.finished, aborted.outputs[0].finish_reason) == (True, "abort")
-    assert aborted.outputs[0].token_ids
+    last, other = asyncio.run(main())
+    assert (last.finished, last.outputs[0].finish_reason) == (True, "abort")
+    assert last.outputs[0].token_ids
     assert len(other.outputs[0].token_ids) == 50
     wait_until(lambda: is_idle(engine))
 
@@ -154,6 +156,18 @@ def test_a_pause_stops_the_steps_and_holds_newcomers(engine, mode, ending):
     old, new = asyncio.run(main())
     assert old.outputs[0].finish_reason == ending
     assert new.outputs[0].finish_reason in ("stop", "length")
+
+
+def test_a_pause_that_waits_ends_what_an_earlier_one_kept(engine):
+    async def main():
+        await anext(stream := engine.generate("Once", SamplingParams(max_tokens=300, ignore_eos=True), "r"))
+        await engine.pause_generation(mode="keep")
+        await asyncio.wait_for(engine.pause_generation(mode="wait"), 120)
+        outputs = [output async for output in stream]
+        await engine.resume_generation()
+        return outputs[-1]
+
+    assert len(asyncio.run(main()).outputs[0].token_ids) == 300
 
 
 def test_older_scripts_await_the_tokenizer_and_the_config(engine):

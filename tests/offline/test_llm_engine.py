@@ -1,3 +1,6 @@
+import dataclasses
+import json
+import pickle
 import time
 from functools import partial
 
@@ -95,6 +98,34 @@ def test_a_list_needs_an_entry_for_each_prompt(llm, name):
 def test_a_wrong_prompt_is_a_request_error(llm, prompt):
     with pytest.raises(RequestError):
         generate(llm, prompt)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [(float("nan"), "not nan"), ("", "empty"), ([5] * 300, "context length"), (QUESTION[0], "LLM.chat")],
+)
+def test_an_error_says_which_prompt_is_wrong(llm, wrong, cause):
+    with pytest.raises(RequestError, match=f"^The prompt at index 2: .*{cause}"):
+        generate(llm, ["a", "b", wrong, "d"])
+
+
+def test_conversations_come_as_arrays_and_a_template_as_text(llm):
+    def prompts(messages, **options):
+        return [item.prompt for item in llm.chat(messages, SamplingParams(max_tokens=1), use_tqdm=False, **options)]
+
+    assert prompts([np.array(QUESTION)] * 2) == prompts(np.array(QUESTION)) * 2 == prompts(QUESTION) * 2
+    assert prompts(QUESTION, chat_template="{{ messages[0].content }}!") == ["Hi!"]
+    with pytest.raises(RequestError, match="no Jinja template"):
+        prompts(QUESTION, chat_template="template.jinja")
+
+
+def test_params_and_outputs_can_be_saved(llm):
+    params = SamplingParams(stop="x", logprobs=1, output_kind=RequestOutputKind.DELTA)
+    saved = SamplingParams(**json.loads(json.dumps(dataclasses.asdict(params))))
+    assert (saved, saved.output_kind.name) == (params, "DELTA")
+    (output,) = llm.generate("Once", params, use_tqdm=False)
+    assert pickle.loads(pickle.dumps((output, params))) == (output, params)
+    assert json.loads(json.dumps(dataclasses.asdict(output)))["outputs"][0]["text"] == output.outputs[0].text
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ CALLS = [
     {"truncation": True},
     {"padding": True, "return_offsets_mapping": True, "return_special_tokens_mask": True, "return_length": True},
     {"return_token_type_ids": True, "return_attention_mask": False},
+    {"padding": True, "padding_side": "left", "return_offsets_mapping": True, "return_token_type_ids": True},
+    {"truncation": True, "max_length": 9, "padding": True, "return_overflowing_tokens": True},
     {"truncation": True, "max_length": 9, "stride": 2, "return_overflowing_tokens": True},
 ]
 
@@ -72,6 +74,18 @@ USES = [
     lambda tok: dict(tok.pad([{"input_ids": [5]}, {"input_ids": [6, 7]}])),
     lambda tok: (dict(tok(["Hello", "world"], is_split_into_words=True)), dict(tok([["a", "b"], ["c", "d"]]))),
     lambda tok: tok.num_special_tokens_to_add(pair=True),
+    lambda tok: [dict(tok(f"a {tok.pad_token}", split_special_tokens=split, max_length=20)) for split in (True, False)],
+    lambda tok: [
+        (row := tok(TEXTS, ["Why"] * 4, padding=True)).tokens(),
+        row.word_ids(2),
+        row.sequence_ids(1),
+        row.data,
+    ],
+    lambda tok: (tok.decode(tok("a b")), tok.batch_decode([[500], []], spaces_between_special_tokens=False)),
+    lambda tok: dict(tok.pad({"input_ids": [5, 6]}, padding="max_length", max_length=4)),
+    lambda tok: tok.pad({"input_ids": [5, 6]}, return_tensors="np").input_ids.shape,
+    lambda tok: dict(tok.pad({"input_ids": [[5, 6], [7]]}, return_attention_mask=False)),
+    lambda tok: tok.apply_chat_template(np.array(CHAT), chat_template=PLAIN_TEMPLATE, tokenize=False),
 ]
 
 
@@ -86,6 +100,7 @@ def test_other_uses_give_what_transformers_gives(pair, use):
         {"tokenize": False, "add_generation_prompt": True},
         {"tokenize": False, "continue_final_message": True},
         {"return_dict": False},
+        {"return_dict": True, "tokenizer_kwargs": {"return_attention_mask": False}},
         {"return_dict": True, "padding": True, "truncation": True, "max_length": 16},
         {"tokenize": False, "chat_template": "{{ messages | tojson }} {{ mood }}{{ pad_token }}", "mood": "glad"},
     ],
@@ -97,12 +112,29 @@ def test_chat_templates(pair, options):
         assert ours == (dict(theirs) if options.get("return_dict") else theirs)
 
 
+def test_it_loads_with_transformers_keywords(tiny):
+    tokenizer = get_tokenizer(tiny, use_fast=True, model_max_length=3, padding_side="left", token=None, cache_dir=None)
+    assert (len(tokenizer.encode(TEXTS[3], truncation=True)), tokenizer.padding_side) == (3, "left")
+
+
+def test_what_it_cannot_do_is_refused(llm):
+    tokenizer = llm.get_tokenizer()
+    with pytest.raises(ValueError, match="cannot add tokens"):
+        tokenizer.add_special_tokens({"pad_token": "[NEW]"})
+    with pytest.raises(ValueError, match="not supported"):
+        tokenizer.apply_chat_template(CHAT, return_dict=True, return_assistant_tokens_mask=True)
+    with pytest.raises(ValueError, match="takes token ids"):
+        tokenizer.decode(["Hello"])
+
+
 def test_a_scripts_settings_hold_but_do_not_reach_the_engine(llm):
     tokenizer = copy.copy(llm.get_tokenizer())
     whole = tokenizer.encode(TEXTS[3])
     tokenizer.pad_token = None
     with pytest.raises(ValueError, match="no padding token"):
         tokenizer(TEXTS, padding=True)
+    assert tokenizer.add_special_tokens({"pad_token": tokenizer.eos_token}) == 0
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id
     tokenizer.pad_token_id, tokenizer.padding_side, tokenizer.truncation_side = 7, "left", "left"
     tokenizer.chat_template = "{{ messages[0].content }}!"
     for own in (tokenizer, pickle.loads(pickle.dumps(tokenizer))):

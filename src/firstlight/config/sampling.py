@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import InitVar, dataclass
-from enum import Enum
+from enum import IntEnum
 from numbers import Integral, Real
 from typing import Any
 
@@ -45,7 +45,7 @@ class _Checked:
         setattr(self, name, int(value) if whole else float(value))
 
 
-class RequestOutputKind(Enum):
+class RequestOutputKind(IntEnum):
     """What AsyncLLM yields: all of the output so far, only what is new, or nothing until the end."""
 
     CUMULATIVE = 0
@@ -128,6 +128,8 @@ class SamplingParams(_Checked):
 
     def __post_init__(self, guided_decoding: StructuredOutputsParams | None) -> None:
         self.structured_outputs = self.structured_outputs or guided_decoding
+        if self.output_kind in list(RequestOutputKind):  # a plain number, once it has been saved as JSON
+            self.output_kind = RequestOutputKind(self.output_kind)
         for name, kind in (
             ("structured_outputs", StructuredOutputsParams),
             ("repetition_detection", RepetitionDetectionParams),

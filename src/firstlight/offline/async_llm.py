@@ -14,13 +14,12 @@ from firstlight.offline.base_engine import BaseEngine, one_answer
 from firstlight.offline.configs import ModelConfig
 from firstlight.offline.outputs import RequestOutput
 from firstlight.offline.pooling_outputs import PoolingRequestOutput
-from firstlight.offline.prompts import PromptType
+from firstlight.offline.prompts import PromptType, as_ids
 from firstlight.offline.relay import Relay
 from firstlight.startup.start import Started
 from firstlight.threads import on_release
 
 PAUSE_MODES = ("abort", "wait", "keep")
-DRAIN_SECONDS = 0.01  # between looks at whether requests still run
 
 
 class AsyncLLM(BaseEngine):
@@ -91,24 +90,18 @@ class AsyncLLM(BaseEngine):
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each gives a last output, with the finish reason "abort". It is no mistake if one has ended."""
-        self._relay.abort({request_id} if isinstance(request_id, str) else set(request_id))
+        self._relay.abort(as_ids(request_id))
 
     async def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
         """New requests wait until `resume_generation`. Open ones are aborted, waited for, or kept where they are."""
         if mode not in PAUSE_MODES:
             raise RequestError(f"mode must be one of {', '.join(PAUSE_MODES)}.", "mode")
-        self._relay.is_paused = True
-        if mode == "abort":
-            self._relay.abort(None)
-        while mode == "wait" and self._relay.running:
-            await asyncio.sleep(DRAIN_SECONDS)
-        await self._relay.on_engines(lambda _, loop: setattr(loop, "is_paused", self._relay.is_paused))
+        await self._relay.pause(mode)
         if clear_cache:
             await self.reset_prefix_cache()
 
     async def resume_generation(self) -> None:
-        self._relay.resume()
-        await self._relay.on_engines(lambda _, loop: setattr(loop, "is_paused", self._relay.is_paused))
+        await self._relay.resume()
 
     async def is_paused(self) -> bool:
         return self._relay.is_paused

@@ -11,7 +11,7 @@ from firstlight.config.pooling_params import PoolingParams
 from firstlight.config.resolve import resolve
 from firstlight.config.sampling import RequestOutputKind, SamplingParams
 from firstlight.console import print_plainly_if_uncaught
-from firstlight.errors import RequestError, StartError
+from firstlight.errors import Cause, RequestError, StartError
 from firstlight.frontend.pooling.tasks import require_generation
 from firstlight.frontend.request import Prompt
 from firstlight.offline.answer import Answer, TextAnswer
@@ -19,7 +19,7 @@ from firstlight.offline.configs import describe
 from firstlight.offline.engine_args import FIELDS, EngineArgs, given
 from firstlight.offline.metrics import Metric, read_metrics
 from firstlight.offline.pooling import Job, encode
-from firstlight.offline.prompts import PromptType, one_each, read_prompt
+from firstlight.offline.prompts import PromptType, map_prompts, one_each, read_prompt
 from firstlight.offline.tokenizer import ScriptTokenizer
 from firstlight.startup.start import Started, start
 
@@ -29,10 +29,13 @@ Kind = TypeVar("Kind", bound="BaseEngine")
 
 
 def start_with(settings: Mapping[str, Any]) -> Started:
-    # A namespace of flags brings hundreds that were not set.
+    # `LLM(**vars(args))` passes None for each flag that was not given.
     settings = {key: value for key, value in settings.items() if value is not None or key not in FIELDS}
     try:
-        return start(resolve(settings))
+        if not (resolved := resolve(settings, needs_model=False)).model:
+            fix = 'pass a folder or a hub id: model="Qwen/Qwen3-0.6B", or --model if the script has that flag'
+            raise StartError(Cause.BAD_ARGUMENT, "No model was named.", fix)
+        return start(resolved)
     except StartError as error:
         if not settings.get("debug"):
             print_plainly_if_uncaught(error)
@@ -40,6 +43,7 @@ def start_with(settings: Mapping[str, Any]) -> Started:
 
 
 def with_adapters(started: Started, prompts: Sequence[Prompt], requests: Sequence[LoRARequest | None]) -> list[Prompt]:
+    # By identity: LoRARequests with one name are equal, even if their paths differ.
     adapters = {key: started.adapters.resolve(item) for key, item in {id(item): item for item in requests}.items()}
     return [
         prompt if item is None else dataclasses.replace(prompt, adapter=adapters[id(item)])
@@ -73,20 +77,15 @@ def text_answers(
         key: intake.pattern(item, intake.compile_structure(item.structured_outputs))
         for key, item in {id(item): item for item in each_params}.items()
     }
-    answers: list[Answer] = []
-    rows = (
-        ids,
-        with_adapters(started, prompts, adapters),
-        each_params,
-        adapters,
-        each_priority(started, priority, count),
-    )
-    for request_id, prompt, own, adapter, own_priority in zip(*rows, strict=True):
-        request = intake.request(request_id, prompt, patterns[id(own)], own_priority)
+
+    def answer(request_id: str, prompt: Prompt, own: SamplingParams, adapter: LoRARequest | None, level: int) -> Answer:
+        request = intake.request(request_id, prompt, patterns[id(own)], level)
         request.stream = streams  # also for FINAL_ONLY, so that an abort has the tokens so far
         kind = request.params.output_kind if streams else RequestOutputKind.FINAL_ONLY
-        answers.append(TextAnswer(request, intake.tokenizer, kind, adapter))
-    return answers
+        return TextAnswer(request, intake.tokenizer, kind, adapter)
+
+    prompts = with_adapters(started, prompts, adapters)
+    return map_prompts(answer, ids, prompts, each_params, adapters, each_priority(started, priority, count))
 
 
 def complete_job(

@@ -1,7 +1,7 @@
 """Encoded texts in batches: truncated, padded and made into tensors."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,27 @@ FILLERS = {"attention_mask": 0, "token_type_ids": 0, "special_tokens_mask": 1, "
 
 
 class BatchEncoding(dict[str, Any]):
-    """Its keys are also attributes."""
+    """Its keys are also attributes. A call to the tokenizer also gives it the library's encoding of each row."""
+
+    encodings: Sequence[tokenizers.Encoding] = ()
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise AttributeError(name)
         return self[name]
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return self
+
+    def tokens(self, batch_index: int = 0) -> list[str]:
+        return list(self.encodings[batch_index].tokens)
+
+    def word_ids(self, batch_index: int = 0) -> list[int | None]:
+        return list(self.encodings[batch_index].word_ids)
+
+    def sequence_ids(self, batch_index: int = 0) -> list[int | None]:
+        return list(self.encodings[batch_index].sequence_ids)
 
     def to(self, device: Any) -> "BatchEncoding":
         self.update({key: value.to(device) for key, value in self.items() if hasattr(value, "to")})
@@ -26,7 +41,10 @@ class BatchEncoding(dict[str, Any]):
 
 
 class Encoder:
-    """The library truncates by a setting. The engine shares its tokenizer and must not see that, so a copy does it."""
+    """Truncating and splitting special tokens are settings of the library's tokenizer.
+
+    The engine uses that same tokenizer, so calls that need those settings run on a copy.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._lock = tokenizer, threading.Lock()
@@ -37,26 +55,31 @@ class Encoder:
         return Encoder, (self._tokenizer,)
 
     def encode(
-        self, inputs: Iterable[Any], add_special_tokens: bool, are_words: bool, truncation: dict[str, Any] | None
+        self,
+        inputs: Iterable[Any],
+        add_special_tokens: bool,
+        are_words: bool,
+        truncation: dict[str, Any] | None,
+        splits_special_tokens: bool,
     ) -> list[tokenizers.Encoding]:
         inputs = [tuple(item) if isinstance(item, list) and not are_words else item for item in inputs]
         try:
-            if truncation is None:
+            if not (truncation or splits_special_tokens):
                 return list(self._tokenizer.backend.encode_batch(inputs, are_words, add_special_tokens))
             with self._lock:
                 if self._copy is None:
                     self._copy = tokenizers.Tokenizer.from_buffer(self._tokenizer.source)
                     self._copy.no_padding()
-                self._copy.enable_truncation(**truncation)
+                self._copy.encode_special_tokens = splits_special_tokens
+                self._copy.no_truncation()
+                if truncation:
+                    self._copy.enable_truncation(**truncation)
                 return list(self._copy.encode_batch(inputs, are_words, add_special_tokens))
         except TypeError as error:
             raise ValueError("The tokenizer takes valid Unicode text, or a list of texts or of pairs.") from error
 
 
 def padded(columns: dict[str, Any], length: int, token: int, side: str) -> dict[str, Any]:
-    if side not in ("left", "right"):
-        raise ValueError(f"padding_side is {side!r}. It takes left or right.")
-
     def pad(row: list[Any], filler: Any) -> list[Any]:
         filling = [filler] * (length - len(row))
         return [*filling, *row] if side == "left" else [*row, *filling]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from firstlight.config.sampling import BeamSearchParams, SamplingParams
@@ -17,7 +18,9 @@ from firstlight.offline.outputs import BeamSearchOutput, RequestOutput, beam_seq
 from firstlight.offline.pooling_llm import Bar, PoolingLLM, bar
 from firstlight.offline.prompts import (
     PromptType,
+    as_conversations,
     as_list,
+    map_prompts,
     one_each,
     read_prompt,
     refuse_processor_settings,
@@ -93,19 +96,19 @@ class LLM(PoolingLLM):
         """
         require_generation(self._intake.pooling)
         refuse_processor_settings(mm_processor_kwargs)
-        several = isinstance(messages, (list, tuple)) and messages and isinstance(messages[0], (list, tuple))
-        prompts = [
-            self._intake.chat_prompt(
-                conversation,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                variables=chat_template_kwargs,
-                source=chat_template,
-                **tokenization(tokenization_kwargs),
-            )
-            for conversation in (messages if several else [messages])
-        ]
+        if chat_template and "{" not in self._intake.template.named(chat_template):
+            message = f"chat_template is {chat_template!r:.80}, which is no Jinja template. Pass a file's text."
+            raise RequestError(message, "chat_template")
+        render = partial(
+            self._intake.chat_prompt,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=chat_template_kwargs,
+            source=chat_template,
+            **tokenization(tokenization_kwargs),
+        )
+        prompts = map_prompts(render, as_conversations(messages)[0])
         answers = self._answers(prompts, sampling_params, lora_request, priority)
         return [answer.take() for answer in self._wait_for(answers, use_tqdm)]
 
@@ -181,7 +184,7 @@ class LLM(PoolingLLM):
 
     def _prompts(self, prompts: Any, tokenization_kwargs: Mapping[str, Any] | None = None) -> list[Prompt]:
         require_generation(self._intake.pooling)
-        return [read_prompt(self._intake, item, tokenization_kwargs) for item in as_list(prompts)]
+        return map_prompts(lambda item: read_prompt(self._intake, item, tokenization_kwargs), as_list(prompts))
 
     def _answers(
         self, prompts: list[Prompt], params: Params, lora_request: Adapters, priority: Priorities

@@ -10,7 +10,7 @@ from firstlight.console import log
 from firstlight.offline.answer import Answer
 from firstlight.offline.base_engine import BaseEngine, one_answer
 from firstlight.offline.configs import ModelConfig
-from firstlight.offline.prompts import PromptType
+from firstlight.offline.prompts import PromptType, as_ids
 from firstlight.offline.stepper import Stepper
 from firstlight.startup.start import Started
 
@@ -63,7 +63,7 @@ class LLMEngine(BaseEngine):
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """They give no more outputs. It is no mistake if one has ended."""
-        ids = {request_ids} if isinstance(request_ids, str) else set(request_ids)
+        ids = as_ids(request_ids)
         with self._stepper.guarded():
             for answer in self._owed:
                 if answer.request.id in ids:

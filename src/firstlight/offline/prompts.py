@@ -1,7 +1,7 @@
 """Prompts as scripts give them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypedDict, TypeVar
 
@@ -30,21 +30,46 @@ TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens", "truncation
 Item = TypeVar("Item")
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """An array, a tensor or a column of a table, as a list."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def as_list(prompts: Any) -> list[Any]:
     """One prompt or several. A list of numbers is one prompt."""
-    prompts = _plain(prompts)
+    prompts = plain(prompts)
     items = [prompts] if isinstance(prompts, (str, bytes, Mapping)) or not hasattr(prompts, "__iter__") else [*prompts]
     return [prompts] if items and isinstance(items[0], Integral) else items
 
 
+def as_conversations(messages: Any) -> tuple[list[Any], bool]:
+    """One conversation or several, and whether there are several."""
+    messages = plain(messages)
+    is_batch = isinstance(messages, (list, tuple)) and bool(messages) and isinstance(plain(messages[0]), (list, tuple))
+    return list(map(plain, messages)) if is_batch else [messages], is_batch
+
+
+def as_ids(request_ids: Any) -> set[Any]:
+    """One request's id or several. Scripts also use numbers and UUIDs."""
+    return set(request_ids) if isinstance(request_ids, Iterable) and not isinstance(request_ids, str) else {request_ids}
+
+
+def map_prompts(make: Callable[..., Item], *columns: Sequence[Any]) -> list[Item]:
+    """Like `map`, but a RequestError says which of several prompts it is about."""
+    made: list[Item] = []
+    try:
+        for row in zip(*columns, strict=True):
+            made.append(make(*row))
+    except RequestError as error:
+        if len(columns[0]) > 1:
+            error.args = (f"The prompt at index {len(made)}: {error}",)
+        raise
+    return made
+
+
 def one_each(given: Item | Sequence[Item], count: int, name: str) -> Sequence[Item]:
     """A value for all prompts, or a list with one for each."""
-    items: Any = _plain(given)
+    items: Any = plain(given)
     if type(items) in (str, bytes) or not isinstance(items, Sequence):
         return [items] * count
     if len(items) != count:
@@ -84,11 +109,13 @@ def read_prompt(intake: Intake, item: Any, tokenization_kwargs: Mapping[str, Any
     given = item if isinstance(item, Mapping) else {"prompt": item}
     fields = {key: value for key, value in given.items() if value is not None}
     refuse_processor_settings(fields.pop("mm_processor_kwargs", None))
+    if "role" in fields:
+        raise RequestError("This is a chat message. Pass it to LLM.chat, or through apply_chat_template.", "prompt")
     if unknown := [key for key in fields if key not in PROMPT_KEYS]:
         raise RequestError(f"A prompt has the key {unknown[0]!r}; the known ones are {PROMPT_KEYS}.", "prompt")
-    content, text = _plain(fields.get("prompt_token_ids", fields.get("prompt"))), fields.get("prompt")
+    content, text = plain(fields.get("prompt_token_ids", fields.get("prompt"))), fields.get("prompt")
     if isinstance(content, bytes) or not hasattr(content, "__iter__"):
-        raise RequestError("A prompt must be text or a list of token ids.", "prompt")
+        raise RequestError(f"A prompt must be text or a list of token ids, not {content!r:.40}.", "prompt")
     if not isinstance(salt := fields.get("cache_salt"), (str, type(None))):
         raise RequestError("cache_salt must be text.", "cache_salt")
     options, pictures = tokenization(tokenization_kwargs), _pictures(fields.get("multi_modal_data") or {})

@@ -16,6 +16,7 @@ from firstlight.errors import EngineError
 from firstlight.offline.answer import Answer
 
 STOP_SECONDS = 10  # for the step in progress
+DRAIN_SECONDS = 0.01  # between looks at whether requests still run
 
 
 class Reader:
@@ -53,10 +54,6 @@ class Relay:
     def open(self) -> int:
         return len(self._readers)
 
-    @property
-    def running(self) -> int:
-        return len(self._running)
-
     def check(self) -> None:
         if self.failure:
             raise EngineError(str(self.failure)) from self.failure.__cause__
@@ -70,7 +67,8 @@ class Relay:
     def submit(self, reader: Reader, answer: Answer) -> None:
         with self.lock:
             self.check()
-            reader.answer, answer.request.call = answer, object()
+            reader.answer = answer
+            answer.request.call = object()  # calls share the engine fairly, and each request here is one
             if reader.is_aborted:
                 answer.abort()
             elif self.is_paused:
@@ -99,12 +97,26 @@ class Relay:
                 self.end(reader)
             self._wake(chosen)
 
-    def resume(self) -> None:
+    async def pause(self, mode: str) -> None:
+        self.is_paused = True
+        if mode == "abort":
+            self.abort(None)
+        elif mode == "wait":
+            await self.on_engines(lambda _, loop: setattr(loop, "is_paused", False))  # if an earlier pause kept some
+            while self._running and self.is_paused:
+                await asyncio.sleep(DRAIN_SECONDS)
+        await self.on_engines(self._follow_pause)
+
+    async def resume(self) -> None:
         with self.lock:
             held, self._held, self.is_paused = self._held, [], False
             for reader in held:
                 if reader.answer:
                     self.submit(reader, reader.answer)
+        await self.on_engines(self._follow_pause)
+
+    def _follow_pause(self, _: Engine, loop: EngineLoop) -> None:
+        loop.is_paused = self.is_paused
 
     async def on_engines(self, work: Callable[[Engine, EngineLoop], object]) -> None:
         """Run it on each engine's thread, between two steps."""

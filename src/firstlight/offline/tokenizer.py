@@ -9,16 +9,13 @@ from firstlight.frontend.messages import normalize
 from firstlight.frontend.template import ChatTemplate
 from firstlight.frontend.tokenizer import Tokenizer
 from firstlight.offline.encoding import BatchEncoding, Encoder, as_tensors, padded
+from firstlight.offline.prompts import as_conversations, plain
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 NO_LIMIT = int(1e30)  # as transformers writes it
 TRUNCATIONS = {True: "longest_first", False: None, "do_not_truncate": None}
 # What clean_up_tokenization_spaces joins to the word before.
 CLINGING = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")
-
-
-def _listed(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _id_of(role: str) -> Any:
@@ -55,6 +52,9 @@ class ScriptTokenizer:
         """Scripts for older releases of vLLM write `await engine.get_tokenizer()`."""
         yield from ()
         return self
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(name_or_path={self.name_or_path!r}, vocab_size={self.vocab_size})"
 
     def __len__(self) -> int:
         return self._tokenizer.size
@@ -98,6 +98,14 @@ class ScriptTokenizer:
     def all_special_ids(self) -> list[int]:
         return [token for token in map(self._tokenizer.token_id, self.all_special_tokens) if token is not None]
 
+    def add_special_tokens(self, special_tokens_dict: Mapping[str, str]) -> int:
+        """It gives roles to tokens of the vocabulary, so the count of new tokens that it returns is 0."""
+        for name, token in special_tokens_dict.items():
+            if name.removesuffix("_token") not in ROLES or self._tokenizer.token_id(token) is None:
+                raise ValueError(f"This tokenizer cannot add tokens. Choose one that it has as {name}, not {token!r}.")
+        vars(self).update(special_tokens_dict)
+        return 0
+
     def __call__(
         self,
         text: str | Sequence[Any],
@@ -118,10 +126,11 @@ class ScriptTokenizer:
         return_special_tokens_mask: bool = False,
         return_offsets_mapping: bool = False,
         return_length: bool = False,
+        split_special_tokens: bool = False,
         verbose: bool = True,
     ) -> BatchEncoding:
         """One text or a list, with the arguments and results of transformers. "pt" tensors need PyTorch."""
-        text, text_pair = _listed(text), _listed(text_pair)
+        text, text_pair = plain(text), plain(text_pair)
         is_batch = isinstance(text, (list, tuple)) and not (is_split_into_words and text and isinstance(text[0], str))
         firsts, seconds = (text, text_pair) if is_batch else ([text], None if text_pair is None else [text_pair])
         if seconds is not None and (isinstance(seconds, str) or len(seconds) != len(firsts)):
@@ -132,14 +141,16 @@ class ScriptTokenizer:
         limit = self.model_max_length if max_length is None else max_length
         cut = {"max_length": limit, "stride": stride, "strategy": strategy, "direction": self.truncation_side}
         inputs = firsts if seconds is None else zip(firsts, seconds, strict=True)
-        encodings = self._encoder.encode(
-            inputs, add_special_tokens, is_split_into_words, cut if strategy and limit < NO_LIMIT else None
-        )
+        options = is_split_into_words, cut if strategy and limit < NO_LIMIT else None, split_special_tokens
+        encodings = self._encoder.encode(inputs, add_special_tokens, *options)
         rows = [
             (place, part)
             for place, whole in enumerate(encodings)
             for part in [whole, *(whole.overflowing if return_overflowing_tokens else ())]
         ]
+        if length := self._padded_length([len(part) for _, part in rows], padding, limit, pad_to_multiple_of):
+            for _, part in rows:
+                part.pad(length, direction=self._side(padding_side), pad_id=self.pad_token_id, pad_token=self.pad_token)
         wanted = {
             "input_ids": ("ids", True),
             "token_type_ids": ("type_ids", return_token_type_ids),
@@ -152,14 +163,15 @@ class ScriptTokenizer:
             for key, (attribute, is_wanted) in wanted.items()
             if (key in self.model_input_names if is_wanted is None else is_wanted)
         }
-        columns = self._padded(columns, padding, limit, pad_to_multiple_of, padding_side)
         if return_length:
             columns["length"] = list(map(len, columns["input_ids"]))
         if return_overflowing_tokens:
             columns["overflow_to_sample_mapping"] = [place for place, _ in rows]
         if not (is_batch or return_tensors or return_overflowing_tokens):
             columns = {key: column if key == "length" else column[0] for key, column in columns.items()}
-        return as_tensors(columns, return_tensors)
+        batch = as_tensors(columns, return_tensors)
+        batch.encodings = [part for _, part in rows]
+        return batch
 
     encode_plus = batch_encode_plus = __call__
 
@@ -170,30 +182,39 @@ class ScriptTokenizer:
         max_length: int | None = None,
         pad_to_multiple_of: int | None = None,
         padding_side: str | None = None,
+        return_attention_mask: bool | None = None,
         return_tensors: str | None = None,
     ) -> BatchEncoding:
-        """Pad a batch that was encoded before: a dict of lists, or a list of dicts."""
+        """Pad what was encoded before: one text's dict, a dict of lists, or a list of dicts."""
         if not isinstance(batch := encoded_inputs, Mapping):
             batch = {key: [row[key] for row in batch] for key in batch[0]}
-        columns = {key: [_listed(row) for row in column] for key, column in batch.items()}
-        columns.setdefault("attention_mask", [[1] * len(row) for row in columns["input_ids"]])
+        is_batch = not any(isinstance(plain(item), int) for item in batch["input_ids"][:1])
+        columns = {key: list(map(plain, column if is_batch else [column])) for key, column in batch.items()}
+        if return_attention_mask is not False:
+            columns.setdefault("attention_mask", [[1] * len(row) for row in columns["input_ids"]])
         limit = self.model_max_length if max_length is None else max_length
-        return as_tensors(self._padded(columns, padding, limit, pad_to_multiple_of, padding_side), return_tensors)
+        if length := self._padded_length(list(map(len, columns["input_ids"])), padding, limit, pad_to_multiple_of):
+            columns = padded(columns, length, self.pad_token_id, self._side(padding_side))
+        result = as_tensors(columns, return_tensors)
+        return result if is_batch else BatchEncoding({key: column[0] for key, column in result.items()})
 
-    def _padded(
-        self, columns: dict[str, Any], padding: bool | str, limit: int, multiple: int | None, side: str | None
-    ) -> dict[str, Any]:
+    def _padded_length(self, lengths: list[int], padding: bool | str, limit: int, multiple: int | None) -> int:
+        """0 for no padding."""
         if padding not in (True, False, "longest", "max_length", "do_not_pad"):
             raise ValueError(f"padding is {padding!r}. It takes True, False, longest, max_length or do_not_pad.")
         if padding in (False, "do_not_pad") or (padding == "max_length" and limit >= NO_LIMIT):
-            return columns
+            return 0
         if self.pad_token_id is None:
             raise ValueError(
                 "This tokenizer has no padding token. Choose one: tokenizer.pad_token = tokenizer.eos_token"
             )
-        length = limit if padding == "max_length" else max(map(len, columns["input_ids"]), default=0)
-        length = math.ceil(length / (multiple or 1)) * (multiple or 1)
-        return padded(columns, length, self.pad_token_id, side or self.padding_side)
+        length = limit if padding == "max_length" else max(lengths, default=0)
+        return math.ceil(length / (multiple or 1)) * (multiple or 1)
+
+    def _side(self, given: str | None) -> str:
+        if (side := given or self.padding_side) not in ("left", "right"):
+            raise ValueError(f"padding_side is {side!r}. It takes left or right.")
+        return side
 
     def encode(self, text: str, add_special_tokens: bool | str = True, **options: Any) -> Any:
         """With the keywords of a call. A second text, for a pair, may stand in the place of `add_special_tokens`."""
@@ -208,11 +229,20 @@ class ScriptTokenizer:
         return int(self._tokenizer.backend.num_special_tokens_to_add(pair))
 
     def decode(
-        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
+        self,
+        token_ids: Any,
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+        spaces_between_special_tokens: bool = True,
     ) -> Any:
-        """One id or several, or a batch of such lists, which gives a list of texts."""
-        token_ids = _listed(token_ids)
-        tokens = [token_ids] if isinstance(token_ids, int) else list(map(_listed, token_ids))
+        """One id or several, or a batch of such lists, which gives a list of texts.
+
+        As with transformers' fast tokenizers, `spaces_between_special_tokens` has no effect.
+        """
+        token_ids = plain(token_ids["input_ids"] if isinstance(token_ids, Mapping) else token_ids)
+        if isinstance(token_ids, str):
+            raise ValueError(f"decode takes token ids, not the text {token_ids!r:.40}.")
+        tokens = [token_ids] if isinstance(token_ids, int) else list(map(plain, token_ids))
         if tokens and not isinstance(tokens[0], int):
             return self.batch_decode(tokens, skip_special_tokens, clean_up_tokenization_spaces)
         text = self._tokenizer.decode(tokens, skip_special_tokens)
@@ -225,10 +255,9 @@ class ScriptTokenizer:
                 text = text.replace(f" {ending}", ending)
         return text
 
-    def batch_decode(
-        self, sequences: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
-    ) -> list[str]:
-        return [self.decode(tokens, skip_special_tokens, clean_up_tokenization_spaces) for tokens in _listed(sequences)]
+    def batch_decode(self, sequences: Any, *options: Any, **named: Any) -> list[str]:
+        """With the arguments of `decode`."""
+        return [self.decode(tokens, *options, **named) for tokens in plain(sequences)]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         """A token that the vocabulary lacks becomes the unknown token's id, or None if there is no such token."""
@@ -237,7 +266,7 @@ class ScriptTokenizer:
         return self.unk_token_id if (found := self._tokenizer.token_id(tokens)) is None else found
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> Any:
-        spell, listed = self._tokenizer.backend.id_to_token, _listed(ids)
+        spell, listed = self._tokenizer.backend.id_to_token, plain(ids)
         if isinstance(listed, int):
             return spell(listed)
         skipped = set(self.all_special_ids if skip_special_tokens else ())
@@ -261,12 +290,16 @@ class ScriptTokenizer:
         max_length: int | None = None,
         return_tensors: str | None = None,
         return_dict: bool = False,
+        return_assistant_tokens_mask: bool = False,
+        tokenizer_kwargs: Mapping[str, Any] | None = None,
         **variables: Any,
     ) -> Any:
         """One conversation or a list. As in transformers 4, it gives the ids alone unless `return_dict` is set."""
         if any(map(callable, tools or ())):
             raise ValueError("Give each tool as a JSON schema. transformers.utils.get_json_schema makes one.")
-        is_batch = bool(conversation) and isinstance(conversation[0], (list, tuple))
+        if return_assistant_tokens_mask:
+            raise ValueError("return_assistant_tokens_mask is not supported. Use transformers' tokenizer for that.")
+        conversations, is_batch = as_conversations(conversation)
         own = None if self.chat_template == self._template.source() else self.chat_template
         texts = [
             self._template.render(
@@ -277,11 +310,11 @@ class ScriptTokenizer:
                 variables=self.special_tokens_map | {"documents": documents} | variables,
                 source=chat_template or own,
             )
-            for messages in (conversation if is_batch else [conversation])
+            for messages in conversations
         ]
         text = texts if is_batch else texts[0]
         if not tokenize:
             return text
-        sizes: dict[str, Any] = {"padding": padding, "truncation": truncation, "max_length": max_length}
-        encoded = self(text, add_special_tokens=False, return_tensors=return_tensors, **sizes)
+        options = {"padding": padding, "truncation": truncation, "max_length": max_length, **(tokenizer_kwargs or {})}
+        encoded = self(text, add_special_tokens=False, return_tensors=return_tensors, **options)
         return encoded if return_dict else encoded["input_ids"]
