@@ -91,6 +91,16 @@ def test_on_other_kernels_and_several_ranks(embedder, name, settings):
     check_embedder(embedder(name), EMBEDDERS[name][1], **settings)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_older", [False, True])
+def test_modernbert_with_its_own_rope_bases_in_both_spellings(tmp_path, is_older):
+    thetas = {"global_rope_theta": 900.0, "local_rope_theta": 50.0}
+    folder = write_modules(write_encoder(tmp_path, "modernbert", **thetas), {"pooling_mode": "mean"})
+    if is_older:
+        checkpoints.edit_json(folder / "config.json", drop=["rope_parameters", "layer_types"], **thetas)
+    check_embedder(folder, "mean")
+
+
 @pytest.mark.parametrize("name", quick_only(["bert", "modernbert", "qwen3", "mistral"], "modernbert", "qwen3"))
 def test_a_vector_has_the_same_bits_in_any_company(embedder, name):
     together, alone = Pooled(embedder(name), threads=2), Pooled(embedder(name), threads=1, max_num_batched_tokens=48)

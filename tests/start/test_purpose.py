@@ -7,6 +7,7 @@ import pytest
 from firstlight import StartError
 from firstlight.config.resolve import resolve
 from firstlight.startup.plan import check_flags, draft_plan
+from firstlight.startup.report import _pooling_rows
 from firstlight.startup.source import Finder
 from support import checkpoints, configs, encoders
 
@@ -14,6 +15,7 @@ QWEN = configs.QWEN3_06B
 BERT = {"architectures": ["BertModel"], "model_type": "bert"} | encoders.SHAPE
 CROSS = BERT | {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
 IDENTITY = "torch.nn.modules.linear.Identity"
+SIGMOID = {"hf_overrides": {"sbert_ce_default_activation_function": "Sigmoid"}}
 
 
 def modules(*kinds):
@@ -24,6 +26,7 @@ MEAN = {"modules.json": modules("Transformer", "Pooling"), "Pooling/config.json"
 NORMALIZED = MEAN | {"modules.json": modules("Transformer", "Pooling", "Normalize")}
 BY_LOGITS = {"modules.json": modules("Transformer", "LogitScore")}
 BY_LOGITS["LogitScore/config.json"] = {"true_token_id": 9, "false_token_id": 4}
+QWENS_RERANKER = BY_LOGITS | {"config_sentence_transformers.json": {"activation_fn": IDENTITY}}
 
 
 def planned(folder, config, files=None, encoding="utf-8", **settings):
@@ -52,6 +55,7 @@ def described(plan):
         (BERT | {"architectures": None}, MEAN, {"task": "score"}, "embed mean raw"),
         (CROSS, {}, {}, "classify cls sigmoid"),
         (CROSS | {"sbert_ce_default_activation_function": IDENTITY}, {}, {"task": "score"}, "classify cls identity"),
+        (CROSS | {"sbert_ce_default_activation_function": IDENTITY}, {}, SIGMOID, "classify cls sigmoid"),
         (CROSS, {"config_sentence_transformers.json": {"activation_fn": IDENTITY}}, {}, "classify cls identity"),
         (CROSS | {"id2label": None}, {}, {"runner": "pooling"}, "classify cls softmax"),
         (CROSS | {"num_labels": 4, "problem_type": "multi_label_classification"}, {}, {}, "classify cls sigmoid"),
@@ -62,11 +66,22 @@ def described(plan):
         (QWEN, {}, {"runner": "pooling"}, "embed lasttoken normalized"),
         (QWEN, {}, {"task": "classify"}, "classify lasttoken sigmoid"),
         (QWEN, BY_LOGITS, {}, "classify lasttoken sigmoid"),
+        (QWEN, QWENS_RERANKER, {}, "classify lasttoken identity"),
         (QWEN | {"architectures": ["MistralModel"], "model_type": "mistral"}, {}, {}, "embed lasttoken normalized"),
     ],
 )
 def test_what_a_model_does(tmp_path, config, files, settings, expected):
     assert described(planned(tmp_path, config, files, **settings)) == expected
+
+
+def test_named_tokens_win_over_a_rerankers_files_and_give_probabilities(tmp_path):
+    checkpoints.write_tokenizer(tmp_path)
+    vocabulary = json.loads((tmp_path / "tokenizer.json").read_text())["model"]["vocab"]
+    plan = planned(tmp_path, QWEN, QWENS_RERANKER, hf_overrides={"classifier_from_token": ["n", "y"]})
+    assert (plan.model.pooling.answers, plan.model.pooling.activation) == (
+        (vocabulary["n"], vocabulary["y"]),
+        "sigmoid",
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -109,6 +124,13 @@ def test_what_cannot_be_served_is_told_why(tmp_path, config, files, settings, wo
 )
 def test_the_length_is_the_one_that_it_was_trained_on(tmp_path, config, files, settings, length):
     assert planned(tmp_path, config, MEAN | files, **settings).memory.context == length
+
+
+def test_the_task_line_shows_what_a_request_gets(tmp_path):
+    files = {"config_sentence_transformers.json": {"truncate_dim": 32}}
+    files["sentence_bert_config.json"] = {"modality_config": {"message": {"format": "flat"}}}
+    (row,) = _pooling_rows(planned(tmp_path, QWEN, NORMALIZED | files))
+    assert row[1].endswith("mean pooling, 32 dimensions, normalized, texts in the chat template")
 
 
 def test_generating_models_with_such_names_are_not_taken_to_embed(tmp_path):

@@ -58,9 +58,8 @@ def _cannot_generate(config: Config) -> str | None:
     return "its tokens attend to later ones" if attends_both_ways(config) else None
 
 
-def _activation(folder: Path, config: Config, labels: int) -> Activation:
+def _activation(declared: Activation | None, config: Config, labels: int) -> Activation:
     """With one label, sentence-transformers' files come first. With more, problem_type does, as in vLLM."""
-    declared = sentence_files.declared_activation(folder, config)
     problems: dict[str, Activation] = {"regression": "identity", "multi_label_classification": "sigmoid"}
     usual: Activation = "sigmoid" if labels == 1 else "softmax"
     implied = (problems | {"single_label_classification": usual}).get(config.get("problem_type", ""))
@@ -87,8 +86,9 @@ def _classifier(pooler: Pooler, folder: Path, config: Config, has_head: bool) ->
             raise config.invalid("num_labels", "the limit is 1,048,576")
         labels = tuple(str(named.get(str(index), f"LABEL_{index}")) for index in range(count))
     else:
-        count, pooler = 1, replace(pooler, answer_words=() if pooler.reply.answers else words or NO_AND_YES)
-    activation = _activation(folder, config, count)
+        count, pooler = 1, replace(pooler, answer_words=words or (() if pooler.reply.answers else NO_AND_YES))
+    # vLLM's command for Qwen3-Reranker names the tokens, and gives probabilities. The model's files ask for logits.
+    activation = _activation(sentence_files.declared_activation(None if words else folder, config), config, count)
     return replace(pooler, reply=replace(pooler.reply, width=count, labels=labels, activation=activation))
 
 

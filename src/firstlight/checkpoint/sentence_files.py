@@ -135,10 +135,10 @@ def is_cross_encoder(folder: Path) -> bool:
     return _file(folder, SETTINGS).get("model_type", "") == "CrossEncoder"
 
 
-def declared_activation(folder: Path, config: Config) -> Activation | None:
-    """What a cross-encoder applies to its logits. Each version has kept that in another place."""
-    places = (
-        (_file(folder, SETTINGS), "activation_fn"),
+def declared_activation(folder: Path | None, config: Config) -> Activation | None:
+    """What a cross-encoder applies to its logits. Without a folder, only what config.json says of it."""
+    places = (  # from the newest version's to the oldest
+        (_file(folder, SETTINGS) if folder else Config({}), "activation_fn"),
         (config.section("sentence_transformers"), "activation_fn"),
         (config, "sbert_ce_default_activation_function"),
     )

@@ -46,7 +46,8 @@ def _pooling_rows(plan: StartPlan) -> list[tuple[str, str]]:
         return []
     reply, routes = head.reply, "/v1/rerank and /score" if head.reply.width == 1 else "/classify"
     if reply.task == "embed":
-        sizes = f"{reply.width} dimensions, {'' if reply.normalizes else 'not '}normalized"
+        sizes = f"{reply.default_dimensions or reply.width} dimensions, {'' if reply.normalizes else 'not '}normalized"
+        sizes += ", texts in the chat template" if reply.message_format else ""
         return [("task", f"{reply.title}, at /v1/embeddings: {' and '.join(head.modes)} pooling, {sizes}")]
     scores = "raw logits" if reply.activation == "identity" else f"{reply.activation} of the logits"
     return [("task", f"{reply.title}, at {routes}: {scores}")]

@@ -54,9 +54,10 @@ def text_of(item: Any, where: str) -> str:
         if isinstance(parts, list) and all(isinstance(part, Mapping) and "text" in part for part in parts):
             item = "\n".join(text_of(part["text"], where) for part in parts)
         elif not any(item.get(key) for key in ("image", "image_url", "multi_modal_data")):
-            item = item.get("text", item.get("prompt", parts))
+            item = item.get("text", item.get("prompt", item if isinstance(parts, list) else parts))
     if not isinstance(item, str):
-        problem = f"{where} must be a string, or an object with one as its text. This model takes no pictures."
+        pictures = " This model takes no pictures." if isinstance(item, Mapping) else ""
+        problem = f"{where} must be a string, or an object with one as its text.{pictures}"
         raise RequestError(problem, where.partition("[")[0])
     return item
 

@@ -17,6 +17,10 @@ VERDICTS = (
     | refused("padding", "these models were trained to ignore it", "do_not_pad", False)
     | refused("late_chunking return_multivector", "each input is embedded alone, as one vector")
     | refused("relevant_spans return_embeddings", "a document gets a score alone")
+    | refused("instruction instruct", "write it into the text, or set prompt_name")  # the routes for pairs take them
+    | refused("embd_normalize", "use_activation switches normalizing on or off", 2)  # llama.cpp's; 2 is Euclidean
+    | refused("raw_scores", "use_activation=false gives logits")
+    | refused("lora_path", "name the adapter as the model")
     | refused("stream", "the reply comes whole")
     | without_bearing("max_chunks_per_doc")  # no document is split
 )
@@ -93,7 +97,7 @@ class CohereEmbedBody(PoolingBody, kw_only=True):
     input_type: str | None = None
     output_dimension: int | None = None
     embedding_types: list[Literal["float", "base64", "binary", "ubinary"]] | None = None
-    max_tokens: int | None = None
+    max_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
 class PairsBody(PoolingBody, kw_only=True):
