@@ -1,6 +1,7 @@
 """The Messages API as agents use it, through the official client with strict validation."""
 
 import base64
+import json
 import re
 import typing
 
@@ -21,6 +22,12 @@ CALL = {"type": "tool_use", "id": "1", "name": "clock", "input": {}}
 SYSTEM_FIRST = (
     "{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('Too late.') }}{% endif %}"
     "[{{ m.role }}]{{ m.reasoning }}{{ m.content }}{% endfor %}[assistant]"
+)
+ALTERNATING = (  # Mistral's rule, which passes over calls and results
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('Roles must alternate.') }}{% endif %}"
+    "{% endfor %}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
 )
 
 
@@ -135,6 +142,41 @@ def test_a_built_in_tool_is_described_and_called(server, messages):
     in_order(server.prompt, '"bash"', "pwd", '"restart"')
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ('{"text": "a\nb"}', {"text": "a\nb"}),
+        *((wrong, {"INVALID_JSON": wrong}) for wrong in ('{"a": 1,}', '{"a": NaN}', '{"a": "\\ud800"}', "[1]")),
+    ],
+)
+def test_a_calls_input_is_an_object_whatever_the_model_wrote(server, messages, arguments, expected):
+    server.say(hermes("clock", arguments))
+    assert message(messages, tools=[CLOCK]).content[0].input == expected
+
+
+def test_a_calls_input_is_streamed_as_written_only_if_its_tool_asks(server, messages):
+    def pieces(**tool):
+        events = messages.create(model="m", max_tokens=99, messages=HELLO, tools=[WEATHER | tool], stream=True)
+        return [own for event in events if event.type == "content_block_delta" and (own := event.delta.partial_json)]
+
+    server.say(hermes())
+    eager = pieces(eager_input_streaming=True)
+    assert (len(eager) > 1, pieces()) == (True, ["".join(eager)])
+    assert json.loads("".join(eager)) == {"city": "北京", "days": 2}
+    cut = message(messages, tools=[WEATHER], max_tokens=len(server.script) - 8)
+    assert (cut.stop_reason, cut.content[0].input) == ("max_tokens", {})
+
+
+def test_an_empty_reply_has_an_empty_text(server, messages):
+    server.say("")
+    assert [block.text for block in message(messages).content] == [""]
+
+
+def test_a_last_turn_is_continued_unless_it_has_calls(prompt):
+    assert prompt(turn("assistant", "So")).endswith("assistant\nSo")
+    in_order(prompt(turn("assistant", "So", CALL)), "So", '"clock"', "assistant\n")
+
+
 def test_documents_and_search_results_are_read(prompt):
     def document(**source):
         return {"type": "document", "source": source, "title": "Notes", "context": None, "citations": {"enabled": True}}
@@ -240,6 +282,25 @@ def test_a_late_system_turn_keeps_the_prefix_where_the_template_takes_only_a_fir
             assert ("hm" in server.prompt) == shown
 
 
+def test_inputs_in_a_row_are_joined_only_where_the_template_demands_it(tiny, prompt):
+    turns = [turn("user", "B"), turn("assistant", CALL), turn("user", *result(text("C"))["content"], "D")]
+    in_order(prompt(*turns), "user\nhi<", "user\nB<", "tool\nC<", "user\nD<")
+    with watched(tiny, chat_template=ALTERNATING) as server:
+        strict_anthropic(server).messages.create(model="m", max_tokens=1, messages=[*HELLO, *turns])
+        in_order(server.prompt, "[user]hi\nB[assistant]", "[tool]C\n<user>\nD\n</user>")
+        strict_openai(server).responses.create(model="m", max_output_tokens=1, input=HELLO * 3)
+        assert server.prompt == "[user]hi\nhi\nhi"
+
+
+@pytest.mark.slow
+def test_no_effort_reaches_the_template_when_thinking_is_off(tiny):
+    with watched(tiny, chat_template="{{ messages[0].content }} {{ reasoning_effort }}") as server:
+        for kind, shown in (("adaptive", "hi high"), ("disabled", "hi ")):
+            ask = {"thinking": {"type": kind}, "output_config": {"effort": "high"}}
+            strict_anthropic(server).messages.create(model="m", max_tokens=1, messages=HELLO, **ask)
+            assert server.prompt == shown
+
+
 def test_chat_takes_the_parts_that_agents_send(server):
     file = {"type": "file", "file": {"filename": "a.txt", "file_data": base64.b64encode(b"Owls hoot.").decode()}}
     thought = {"type": "thinking", "thinking": "ponder"}
@@ -283,6 +344,13 @@ def editing(kind, **trigger):
         (editing("clear_tool_uses_20250919", type="tool_uses", value=1), "clear_tool_uses past 1 tool uses"),
         (editing("compact_20260112", type="input_tokens", value=9), "compact past 9 tokens"),
         ({"max_tokens": -1}, "max_tokens"),
+        ({"stop_sequences": [""]}, "stop_sequences must"),
+        ({"thinking": {"type": "enabled", "budget_tokens": -5}}, "thinking.budget_tokens must"),
+        ({"stop_sequences": ["a"], "extra_body": {"stop": ["b"]}}, "stop conflicts"),
+        ({"extra_body": {"cache_salt": ""}}, "cache_salt"),
+        ({"tools": [CLOCK], "tool_choice": {"type": "tool", "name": None}}, "needs a name"),
+        (asking({"type": "text", "content": "a"}), "content[0] is a text block, and needs the field text"),
+        ({"messages": [*HELLO, turn("assistant") | {"tool_calls": [{}]}]}, "messages[1].tool_calls belongs to chat"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(messages, ask, words):

@@ -58,6 +58,12 @@ def test_a_chain_is_the_conversation_without_its_instructions(server, responses,
     assert "And now?" not in server.prompt
 
 
+def test_a_listing_has_the_fields_that_a_request_may_leave_out(responses, create):
+    sent = [{"type": "tool_search_call", "arguments": {}}, {"type": "tool_search_output", "tools": []}]
+    listed = responses.input_items.list(create([{"type": "reasoning"}, *sent, *HELLO]).id, order="asc").data
+    assert (listed[0].summary, listed[1].execution, listed[2].execution) == ([], "server", "server")
+
+
 def test_a_deleted_response_is_gone_from_its_chain_too(responses, create):
     first = create()
     second = create(previous_response_id=first.id)

@@ -215,7 +215,15 @@ def test_what_another_service_did_stays_in_the_conversation(prompt):
 def test_every_item_type_of_the_sdk_is_read_or_refused_by_name(responses):
     refused = set()
     for kind in type_names(ResponseInputItemParam) - {"item_reference"}:
-        item = {"type": kind, "content": "a", "name": "f", "action": {}, "operation": {}, "arguments": {}}
+        item = {
+            "type": kind,
+            "content": "a",
+            "name": "f",
+            "output": "b",
+            "action": {},
+            "operation": {},
+            "arguments": {},
+        }
         try:
             responses.input_tokens.count(input=[*HELLO, item])
         except openai.BadRequestError as error:
@@ -299,6 +307,24 @@ def test_an_unfinished_message_is_continued(server, responses, prompt):
     assert f"{first.output_text}two<|im_end|>" in prompt(previous_response_id=second.id)
 
 
+def test_a_call_is_never_lost_to_a_continuation(prompt):
+    call = {"type": "function_call", "call_id": "1", "name": "clock", "arguments": "{}"}
+    assert '"clock"' in prompt([*HELLO, call, {"role": "assistant", "content": "So", "status": "incomplete"}])
+
+
+def test_an_empty_reply_has_an_empty_message(server, responses):
+    server.say("")
+    assert [item.content[0].text for item in respond(responses).output] == [""]
+
+
+def test_chats_own_spellings_are_honoured(server, responses, prompt):
+    begun = [*HELLO, {"role": "assistant", "content": "So"}]
+    assert prompt(begun, extra_body={"continue_final_message": True}).endswith("assistant\nSo")
+    assert prompt(reasoning={"enabled": False}) == prompt(reasoning={"effort": "none"}) != prompt()
+    prompt(reasoning={"max_tokens": 3})
+    assert server.request.params.thinking_token_budget == 3
+
+
 def test_usage_counts_what_the_cache_gains_and_a_salt_parts_it(server, responses):
     def details(salt, **ask):
         response = responses.create(model="m", input="A long tale. " * 9, extra_body={"cache_salt": salt}, **ask)
@@ -332,6 +358,21 @@ def test_truncation_drops_the_oldest_turns(server, responses, prompt):
     assert prompt("~" * 5000 + "end", truncation="auto").count("~end") == 1
 
 
+def test_truncation_keeps_the_task_of_a_long_tool_loop(server, prompt):
+    def step(n):
+        call = {"type": "function_call", "call_id": str(n), "name": "clock", "arguments": "{}"}
+        return [call, {"type": "function_call_output", "call_id": str(n), "output": f"<{n}>" + "~" * 200}]
+
+    def shown_from(first, **ask):
+        items = [{"role": "user", "content": "The task."}, *(item for n in range(first, 12) for item in step(n))]
+        return prompt(items, instructions="Be brief.", tools=[CLOCK], max_output_tokens=500, **ask)
+
+    server.say("")
+    text = shown_from(0, truncation="auto")
+    assert 2048 - 500 - 300 < len(server.request.prompt.tokens) <= 2048 - 500
+    assert text == shown_from(next(n for n in range(12) if f"<{n}>" in text))
+
+
 def file_input(**part):
     return {"input": [{"role": "user", "content": [{"type": "input_file"} | part]}]}
 
@@ -355,7 +396,15 @@ def file_input(**part):
         ({"context_management": [{"type": "compaction", "compact_threshold": 5}]}, "context_management", "past 5"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text", "needs a schema"),
         ({"reasoning": {"mode": "pro"}}, "reasoning", "reasoning.mode"),
-        ({"max_output_tokens": -1}, "max_output_tokens", "at least 1"),
+        ({"max_output_tokens": -1}, "max_output_tokens", "max_output_tokens must be a whole number, at least 1"),
+        ({"max_output_tokens": 9999}, "max_output_tokens", "but max_output_tokens is 9999"),
+        ({"top_logprobs": 99}, "top_logprobs", "top_logprobs asks for 99"),
+        ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text", "type must be"),
+        ({"extra_body": {"max_tokens": 2}}, "max_tokens", "conflicts"),
+        ({"extra_body": {"cache_salt": ""}}, "cache_salt", "length"),
+        ({"tools": [FUNCTION], "tool_choice": WEATHER | {"name": None}}, "tool_choice", "needs a name"),
+        ({"input": [{"type": "function_call_output", "content": "a"}]}, "input", "needs the field output"),
+        ({"input": [{"role": "assistant", "tool_calls": [{}]}]}, "input", "input[0].tool_calls belongs to chat"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(responses, ask, param, words):

@@ -3,14 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from firstlight.engine.delta import Delta, Scored
 from firstlight.errors import RequestError
-from firstlight.server.anthropic.request import as_chat
+from firstlight.server.anthropic.request import OWN_NAMES, as_chat
 from firstlight.server.openai.content_blocks import ContentBlock, ContentBlockExchange
 from firstlight.server.openai.sealed import seal
-from firstlight.server.openai.translation import is_overflow
+from firstlight.server.openai.translation import arguments_object, own_field_names
 from firstlight.server.replies import Json, anthropic_error_body
 from firstlight.server.service import Service
 
@@ -19,15 +18,19 @@ DELTAS = {
     "content": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+OVERFLOW = re.compile(r"maximum context length is .* the prompt has (?:at least )?(\d+)")
 
 
-def _input(arguments: str) -> Any:
-    try:
-        parsed = json.loads(arguments, parse_constant=str)
-        json.dumps(parsed, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
-        return {}  # cut short, which the stop reason says
-    return parsed if isinstance(parsed, dict) else {}
+def _input(block: ContentBlock) -> Json:
+    """Always an object. Text that is none goes to the client under a key that no tool has, to be refused there."""
+    if (parsed := arguments_object(block.text)) is not None:
+        return parsed
+    return {} if block.is_cut or not block.text else {"INVALID_JSON": block.text}
+
+
+def _delta(block: ContentBlock, text: str) -> Json:
+    kind, key = DELTAS[block.kind]
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
 
 class Messages(ContentBlockExchange):
@@ -36,22 +39,24 @@ class Messages(ContentBlockExchange):
     def __init__(self, service: Service, fields: Json, request_id: str) -> None:
         if fields.get("max_tokens") is None:
             raise RequestError("max_tokens is required.", "max_tokens")
-        body, chat = as_chat(service, fields)
         try:
-            super().__init__(service, chat, request_id, prewarm=body.max_tokens == 0)
+            with own_field_names(fields, OWN_NAMES):
+                body, chat = as_chat(service, fields)
+                super().__init__(service, chat, request_id, prewarm=body.max_tokens == 0)
         except RequestError as error:
-            if not is_overflow(error) or not (length := re.search(r"has (?:at least )?(\d+)", str(error))):
+            if error.param != "messages" or not (length := OVERFLOW.search(str(error))):
                 raise
             # Claude Code knows Anthropic's wording, and answers it by summarizing the conversation.
             known = f"prompt is too long: {length[1]} tokens > {service.intake.context - 1} maximum"
             raise RequestError(f"{known}. {error}", "messages") from error
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        self._eager_tools = {tool.get("name") for tool in body.tools or [] if tool.get("eager_input_streaming")}
         self._head = {"id": f"msg_{request_id}", "type": "message", "role": "assistant", "model": self.model_name}
 
     def _content(self, block: ContentBlock) -> Json:
         if block.kind == "call":
             call_id = block.call_id or f"toolu_{block.key}"
-            return {"type": "tool_use", "id": call_id, "name": block.name, "input": _input(block.text)}
+            return {"type": "tool_use", "id": call_id, "name": block.name, "input": _input(block)}
         if block.kind == "content":
             return {"type": "text", "text": block.text}
         if self._omits_thinking:  # the signature brings it back, for the template to show on the next turn
@@ -94,11 +99,16 @@ class Messages(ContentBlockExchange):
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
     def on_text(self, block: ContentBlock, text: str, logprobs: list[Scored]) -> Iterator[Json]:
-        kind, key = DELTAS[block.kind]
         if not (block.kind == "reasoning" and self._omits_thinking):
-            yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+            yield _delta(block, "" if self._holds_back(block) else text)  # an empty one still shows progress
+
+    def _holds_back(self, block: ContentBlock) -> bool:
+        """As Anthropic does, unless the tool asks otherwise: the SDKs raise at input that is not valid JSON."""
+        return block.kind == "call" and block.name not in self._eager_tools
 
     def on_close(self, block: ContentBlock) -> Iterator[Json]:
+        if self._holds_back(block):
+            yield _delta(block, json.dumps(_input(block), ensure_ascii=False))
         if block.kind == "reasoning":
             signature = {"type": "signature_delta", "signature": self._content(block)["signature"]}
             yield {"type": "content_block_delta", "index": block.index, "delta": signature}

@@ -7,7 +7,8 @@ import msgspec
 from firstlight.config import limits
 from firstlight.server.anthropic.tools import Toolbox
 from firstlight.server.anthropic.turns import Turn, TurnReader
-from firstlight.server.openai.translation import Transcript, check_below, left_out, split, wrong
+from firstlight.server.openai.transcript import Transcript, can_be_continued
+from firstlight.server.openai.translation import CacheSalt, check_below, joined, left_out, split, wrong
 from firstlight.server.replies import CodedError, Json
 from firstlight.server.service import Service
 from firstlight.server.verdicts import refused, without_bearing
@@ -21,12 +22,18 @@ VERDICTS = (
         billing_policy fallbacks fallback_credit_token server_timeout_minutes resumption"""
     )
 )
+OWN_NAMES = {
+    "prompt": "messages",
+    "stop": "stop_sequences",
+    "thinking_token_budget": "thinking.budget_tokens",
+    "structured_outputs": "output_config.format",
+}
 DEFAULT_TRIGGERS = {"clear_tool_uses": 100_000, "compact": 150_000}  # in tokens
 
 
 class ToolChoice(msgspec.Struct):
     type: Literal["auto", "any", "tool", "none"]
-    name: str = ""
+    name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
@@ -58,7 +65,7 @@ class Edit(msgspec.Struct):
 
 
 class ContextManagement(msgspec.Struct):
-    edits: list[Edit] = []
+    edits: list[Edit] | None = None
 
 
 class Thread(msgspec.Struct):
@@ -66,7 +73,7 @@ class Thread(msgspec.Struct):
 
 
 class MessagesBody(msgspec.Struct):
-    """Also takes the sampling fields of a chat request, and its `cache_salt`."""
+    """Also takes the sampling fields of a chat request."""
 
     messages: list[Turn]
     model: str | None = None
@@ -86,10 +93,11 @@ class MessagesBody(msgspec.Struct):
     context_management: ContextManagement | None = None
     thread: Thread | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    cache_salt: CacheSalt | None = None
 
 
 def _apply_edits(edits: list[Edit], transcript: Transcript) -> list[tuple[int, str]]:
-    """Clears thinking. Returns the lengths past which the other edits would be due."""
+    """Clears thinking. The other edits cannot be made: returns the prompt lengths past which they are due."""
     due = []
     for edit in edits:
         kind, trigger = edit.type.rpartition("_")[0], edit.trigger or Amount("input_tokens")
@@ -104,27 +112,32 @@ def _apply_edits(edits: list[Edit], transcript: Transcript) -> list[tuple[int, s
         elif sum(len(message.get("tool_calls", ())) for message in transcript.messages) > (trigger.value or 0):
             problem = f"asks for {kind} past {trigger.value} tool uses"
             raise wrong("context_management", f"{problem}. This server does not do that: shorten it in the client")
-    return sorted(due)
+    return due
 
 
 def _tool_fields(choice: ToolChoice | None, toolbox: Toolbox) -> Json:
     if choice is None:
         return {"tools": toolbox.offered()}
-    if choice.type in ("any", "tool"):
-        toolbox.check_callable(choice.name if choice.type == "tool" else None)
+    chosen: str | Json = choice.type
+    if choice.type == "any":
+        toolbox.check_callable(None)
+        chosen = "required"
+    elif choice.type == "tool":
+        if not choice.name:
+            raise wrong("tool_choice", "needs a name, beside its type")
+        toolbox.check_callable(choice.name)
         toolbox.load(choice.name)
-    choices = {"any": "required", "tool": {"type": "function", "function": {"name": choice.name}}}
-    return {
-        "tools": toolbox.offered(),
-        "tool_choice": choices.get(choice.type, choice.type),
-        "parallel_tool_calls": not choice.disable_parallel_tool_use,
-    }
+        chosen = {"type": "function", "function": {"name": choice.name}}
+    parallel = False if choice.disable_parallel_tool_use else None
+    return {"tools": toolbox.offered(), "tool_choice": chosen, "parallel_tool_calls": parallel}
 
 
-def _output_fields(body: MessagesBody, effort: str | None) -> Json:
+def _output_fields(body: MessagesBody, latest_effort: str | None) -> Json:
     config, thinking = body.output_config or OutputConfig(), body.thinking
     variables: Json = {"enable_thinking": thinking.type != "disabled"} if thinking else {}
-    variables |= {"reasoning_effort": effort or config.effort} if effort or config.effort else {}
+    # Some templates reason whenever they get an effort, and Claude Code sends one with thinking off too.
+    if (effort := latest_effort or config.effort) and variables.get("enable_thinking", True):
+        variables["reasoning_effort"] = effort
     fields: Json = {"chat_template_kwargs": variables | (body.chat_template_kwargs or {})}
     if thinking and thinking.type == "enabled":
         fields["thinking_token_budget"] = thinking.budget_tokens
@@ -136,7 +149,7 @@ def _output_fields(body: MessagesBody, effort: str | None) -> Json:
 
 
 def as_chat(service: Service, fields: Json) -> tuple[MessagesBody, Json]:
-    body, chat = split(fields, MessagesBody, VERDICTS)
+    body, passed_on = split(fields, MessagesBody, VERDICTS)
     if body.thread and body.thread.type == "continue":  # at this code, the SDKs send the whole conversation again
         message = "This server keeps no thread to continue. Send the whole conversation as messages."
         raise CodedError(message, "thread", 404, "thread_not_found")
@@ -146,13 +159,15 @@ def as_chat(service: Service, fields: Json) -> tuple[MessagesBody, Json]:
     toolbox = Toolbox(body.tools or [])
     reader = TurnReader(toolbox)
     reader.read(body.system, body.messages)
-    due = _apply_edits(body.context_management.edits if body.context_management else [], reader.transcript)
-    own = {name: getattr(body, name) for name in ("model", "stream", "max_tokens", "temperature", "top_p", "top_k")}
-    own |= _tool_fields(body.tool_choice, toolbox) | _output_fields(body, reader.effort)
-    messages = reader.transcript.finished(service, bool(own["tools"]))
-    own |= {"messages": messages, "stop": body.stop_sequences}
-    own["continue_final_message"] = bool(messages) and messages[-1]["role"] == "assistant"
-    chat |= {name: value for name, value in own.items() if value is not None}
-    for tokens, kind in due[:1]:
-        check_below(service, chat, tokens, kind)
+    transcript, management = reader.transcript, body.context_management or ContextManagement()
+    due = _apply_edits(management.edits or [], transcript)
+    same = "model", "stream", "max_tokens", "temperature", "top_p", "top_k", "cache_salt"
+    translated = {name: getattr(body, name) for name in same}
+    translated |= _tool_fields(body.tool_choice, toolbox) | _output_fields(body, reader.effort)
+    messages = transcript.fitted_to(service.intake.template, bool(translated["tools"]))
+    translated |= {"messages": messages, "stop": body.stop_sequences or None}
+    translated["continue_final_message"] = can_be_continued(messages) or None
+    chat = joined(passed_on, translated)
+    if due:
+        check_below(service, chat, *min(due))
     return body, chat

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -9,13 +10,15 @@ import msgspec
 from firstlight.frontend.messages import document, file_text, tool_reference
 from firstlight.server.anthropic.tools import Toolbox
 from firstlight.server.openai.sealed import unseal
-from firstlight.server.openai.translation import Transcript, left_out, read, text_part, wrong
+from firstlight.server.openai.transcript import Transcript, text_part
+from firstlight.server.openai.translation import left_out, read, wrong
 from firstlight.server.replies import Json
 
 # Claude Code starts its system text with this line. Part of it changes with each request, and would spoil the cache.
 BILLING = re.compile(r"\A\s*x-anthropic-billing-header:?[^\n]*\n*", re.IGNORECASE)
 CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
-NOTES = ("fallback", "mcp_tool_listing")  # of what Anthropic's service did; they say nothing to the model
+REQUIRED = {"text": "text", "tool_use": "name"}  # by a block's type, the field without which it would say nothing
+NOTES = ("fallback", "mcp_tool_listing")  # records of what Anthropic's service did, which the model does not need
 
 
 class Effort(msgspec.Struct):
@@ -27,6 +30,7 @@ class Turn(msgspec.Struct):
     content: str | list[dict[str, Any]] | None = None
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: Effort | None = None
+    tool_calls: list[Any] | None = None  # chat's, only to refuse it
 
 
 class Source(msgspec.Struct):
@@ -65,10 +69,13 @@ class Block(msgspec.Struct):
     tool_changes: list[dict[str, Any]] = []
 
 
-def _blocks(content: str | list[Json] | None, where: str) -> list[tuple[Block, Json, str]]:
+def _blocks(content: str | list[Json] | None, where: str) -> Iterator[tuple[Block, Json, str]]:
     """Each as a structure and as it was sent, with its place in the request."""
-    sent = [text_part(content)] if isinstance(content, str) else content or []
-    return [(read(item, Block, place := f"{where}[{index}]"), item, place) for index, item in enumerate(sent)]
+    for index, sent in enumerate([text_part(content)] if isinstance(content, str) else content or []):
+        block = read(sent, Block, place := f"{where}[{index}]")
+        if (needed := REQUIRED.get(block.type)) and needed not in sent:
+            raise wrong(place, f"is a {block.type} block, and needs the field {needed}")
+        yield block, sent, place
 
 
 def _readable(value: Any) -> Any:
@@ -92,7 +99,7 @@ class TurnReader:
     def __init__(self, toolbox: Toolbox) -> None:
         self.transcript, self._toolbox = Transcript(), toolbox
         self.effort: str | None = None  # as the latest system turn sets it
-        self._leading = 0  # the messages that outlast a compaction
+        self._leading = 0  # how many messages the system prompt made; a compaction keeps them
 
     def read(self, system: str | list[Json] | None, turns: list[Turn]) -> None:
         self._system(system, "system")
@@ -103,6 +110,8 @@ class TurnReader:
             if turn.role == "system":
                 self._system(turn.content, where, shown=turn.clear_at != "next_user_message" or index > last_input)
                 self.effort = (turn.output_config and turn.output_config.effort) or self.effort
+            elif turn.tool_calls:
+                raise wrong(f"messages[{index}].tool_calls", "belongs to chat. Here, a call is a tool_use block")
             elif turn.content is None:
                 raise wrong(where, "is missing")
             else:

@@ -53,7 +53,8 @@ class ContentBlockExchange(ChatCompletion):
     def on_start(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def on_idle(self) -> Iterator[Json]: ...
+    def on_idle(self) -> Iterator[Json]:
+        """What shows that a silent stream is still there."""
 
     @abstractmethod
     def on_open(self, block: ContentBlock) -> Iterator[Json]: ...
@@ -76,12 +77,15 @@ class ContentBlockExchange(ChatCompletion):
 
     @property
     def cache_written(self) -> int:
-        """The tokens that a repeat of the prompt could read, and this request could not. The last is never read."""
+        """The tokens that a repeat of the prompt could read, and this request could not.
+
+        The cache holds whole blocks, and a prompt's last token is always computed.
+        """
         reusable = (self.prompt_tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS if self._caches else 0
         return max(0, reusable - self.cache_read)
 
     def size_of(self, delta: Delta) -> int:
-        """The last events repeat the whole reply."""
+        """The last delta counts as the whole reply, which its events may repeat."""
         self._size += (size := super().size_of(delta))
         return self._size if delta.finish_reason else size
 
@@ -96,23 +100,33 @@ class ContentBlockExchange(ChatCompletion):
                 yield piece, claimed if piece.kind == "content" else []
 
     def _absorb(self, delta: Delta, sends: bool) -> Iterator[Json]:
+        """Adds a delta to the blocks. With `sends`, it yields a stream's events for that."""
         if self._prewarm:
             delta = dataclasses.replace(delta, text="", tokens=[], logprobs=[])
         for piece, logprobs in self._scored_pieces(self.count(delta)):
             goes_on = piece.kind == "arguments" or (self.blocks and piece.kind == self.blocks[-1].kind != "call")
             if not goes_on:
-                yield from self.on_close(self.blocks[-1]) if self.blocks and sends else ()
-                name = piece.text if piece.kind == "call" else ""
-                self.blocks.append(ContentBlock(len(self.blocks), piece.kind, name, piece.call_id))
-                yield from self.on_open(self.blocks[-1]) if sends else ()
+                yield from self._open(piece, sends)
             if piece.kind != "call":
-                self.blocks[-1].parts.append(piece.text)
-                self.blocks[-1].logprobs += logprobs
-                yield from self.on_text(self.blocks[-1], piece.text, logprobs) if sends else ()
+                yield from self._extend(piece.text, logprobs, sends)
+        if delta.finish_reason and not self.blocks and not self._prewarm:  # clients read the first block unchecked
+            yield from self._open(Piece("content", ""), sends)
+            yield from self._extend("", [], sends)
         if delta.finish_reason and self.blocks:
             last = self.blocks[-1]
             last.is_cut = not self.made_calls(delta) if last.kind == "call" else delta.finish_reason == "length"
             yield from self.on_close(last) if sends else ()
+
+    def _open(self, piece: Piece, sends: bool) -> Iterator[Json]:
+        yield from self.on_close(self.blocks[-1]) if self.blocks and sends else ()
+        name = piece.text if piece.kind == "call" else ""
+        self.blocks.append(ContentBlock(len(self.blocks), piece.kind, name, piece.call_id))
+        yield from self.on_open(self.blocks[-1]) if sends else ()
+
+    def _extend(self, text: str, logprobs: list[Scored], sends: bool) -> Iterator[Json]:
+        self.blocks[-1].parts.append(text)
+        self.blocks[-1].logprobs += logprobs
+        yield from self.on_text(self.blocks[-1], text, logprobs) if sends else ()
 
     def reply(self, deltas: list[Delta]) -> Json:
         (delta,) = deltas

@@ -1,14 +1,15 @@
 """What the Responses and Messages APIs share in turning a request into a chat request."""
 
-import itertools
-from typing import Any, TypeVar
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from firstlight.console import OnceLog
 from firstlight.errors import RequestError
-from firstlight.frontend.history import SYSTEM_ROLES
-from firstlight.frontend.template_needs import needs_of
 from firstlight.frontend.turns import checkpoint
 from firstlight.server.openai.conversation import render_prompt
 from firstlight.server.openai.protocol import ChatBody
@@ -19,6 +20,7 @@ from firstlight.server.verdicts import Verdict, refused
 
 Shape = TypeVar("Shape")
 Body = TypeVar("Body", bound=msgspec.Struct)
+CacheSalt = Annotated[str, msgspec.Meta(min_length=1)]  # an empty one would share the cache in silence
 # Chat's fields whose results have no place in these APIs' replies, or that they say in another way.
 CHAT_ONLY = (
     refused(
@@ -69,8 +71,37 @@ def split(fields: Json, kind: type[Body], verdicts: dict[str, Verdict]) -> tuple
     return convert(own, kind), rest
 
 
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
+def joined(passed_on: Json, translated: Json) -> Json:
+    """The chat request: the fields that `split` passed on, and what the API's own have become. None is unset."""
+    translated = {name: value for name, value in translated.items() if value is not None}
+    for name in passed_on.keys() & translated.keys():
+        if passed_on[name] != translated[name]:
+            raise wrong(name, "conflicts with what the rest of the request asks for. Leave it out")
+    return passed_on | translated
+
+
+@contextlib.contextmanager
+def own_field_names(sent: Json, names: dict[str, str]) -> Iterator[None]:
+    """Makes an error about a chat field name the field that the client sent. `names` is by chat's name."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param in sent or error.param not in names:
+            raise
+        own, message = names[error.param], str(error)
+        if error.param not in ("prompt", "messages"):  # errors use these as plain words
+            message = re.sub(rf"\b{error.param}\b", own, message, count=1)
+        raise RequestError(message, own.partition(".")[0], error.status) from error
+
+
+def arguments_object(arguments: str) -> Json | None:
+    """A call's arguments, if the model wrote a JSON object. A raw line break in a string, a common slip, passes."""
+    try:
+        value = json.loads(arguments, strict=False)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # fails at NaN, or half a surrogate pair
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
@@ -82,76 +113,10 @@ def object_schema(*required: str, **properties: Json) -> Json:
     return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
 
-class Transcript:
-    """Chat messages, whose contents are lists of parts. All that the model did between two inputs makes one turn."""
-
-    def __init__(self) -> None:
-        self.messages: list[Json] = []
-
-    def say(self, role: str, parts: list[Json]) -> None:
-        if role == "assistant":
-            self._turn()["content"] += parts
-        else:
-            self.messages.append({"role": role, "content": list(parts)})
-
-    def think(self, text: str) -> None:
-        if text:
-            self._turn().setdefault("thoughts", []).append(text)
-
-    def call(self, call_id: str, name: str, arguments: str | Json) -> None:
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._turn().setdefault("tool_calls", []).append(call)
-
-    def result(self, call_id: str, parts: list[Json]) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": parts})
-
-    def forget_reasoning(self, keep: int = 0) -> None:
-        """Of all but the last turns that have any."""
-        for message in [message for message in self.messages if "thoughts" in message][: -keep or None]:
-            del message["thoughts"]
-
-    def _turn(self) -> Json:
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": []})
-        return self.messages[-1]
-
-    def finished(self, service: Service, with_tools: bool) -> list[Json]:
-        for message in self.messages:
-            if thoughts := message.pop("thoughts", None):
-                message["reasoning"] = "\n".join(thoughts)
-        template = service.intake.template.source(with_tools)
-        if template and needs_of(template, with_tools).system != "anywhere":
-            return _system_text_in_place(self.messages)
-        return self.messages
-
-
-def _system_text_in_place(messages: list[Json]) -> list[Json]:
-    """For a template that takes only a leading system message: a later one joins the input that it stands beside.
-
-    Agents add one on most turns. At the prompt's start, each would make the whole conversation miss the prefix cache.
-    """
-    kept = list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
-    held: list[Json] = []
-    for message in messages[len(kept) :]:
-        checkpoint()
-        if message["role"] in SYSTEM_ROLES:
-            marked = [text_part("<system>"), *message["content"], text_part("</system>")]
-            (held if kept[-1]["role"] == "assistant" else kept[-1]["content"]).extend(marked)
-            continue
-        if message["role"] != "assistant":
-            message["content"][:0], held = held, []
-        kept.append(message)
-    return kept + [{"role": "user", "content": held}] * bool(held)
-
-
 def prompt_length(service: Service, chat: Json) -> int:
     body = convert(chat, ChatBody)
     service.check_model(body.model)
     return len(render_prompt(service, body, limited=False).tokens)
-
-
-def is_overflow(error: RequestError) -> bool:
-    return error.param == "prompt" and "maximum context length" in str(error)
 
 
 def check_below(service: Service, chat: Json, tokens: int, what: str) -> None:

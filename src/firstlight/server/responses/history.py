@@ -15,6 +15,10 @@ from firstlight.server.replies import Json
 from firstlight.server.responses.store import Record, Store
 
 PART_DEFAULTS: dict[str, Json] = {"output_text": {"annotations": []}, "input_image": {"detail": "auto"}}
+ITEM_DEFAULTS: dict[str, Json] = {
+    "reasoning": {"summary": []},
+    **{kind: {"execution": "server"} for kind in ("tool_search_call", "tool_search_output")},
+}
 
 
 @dataclass
@@ -35,7 +39,10 @@ def _is_reference(item: Json) -> bool:
 
 
 def resolve(store: Store, sent: str | list[Json], previous: str | None, cache_salt: str | None) -> History:
-    """A conversation stays under the salt that it began with, so that its text never enters a shared cache."""
+    """Looks up the stored items that a request builds on, or refers to.
+
+    A conversation stays under the salt that it began with, so that its text never enters a shared cache.
+    """
     own: list[Json] = [{"role": "user", "content": sent}] if isinstance(sent, str) else sent
     chain = store.chain(previous, caller.get(), "previous_response_id", cache_salt) if previous else []
     cache_salt, stored = cache_salt or (chain[-1].cache_salt if chain else None), items_of(chain)
@@ -70,6 +77,4 @@ def kept(item: Json) -> bytes:
         content, role = item.get("content", []), item.setdefault("role", "user")
         parts = [content] if isinstance(content, str) else content
         item["content"] = [_listed_part(part, role == "assistant") for part in parts]
-    elif item["type"] == "reasoning":
-        item.setdefault("summary", [])
-    return msgspec.json.encode(item)
+    return msgspec.json.encode(ITEM_DEFAULTS.get(item["type"], {}) | item)

@@ -7,7 +7,8 @@ import msgspec
 
 from firstlight.frontend.messages import read_part, tool_reference
 from firstlight.server.openai.sealed import unseal
-from firstlight.server.openai.translation import Transcript, left_out, read, text_part, wrong
+from firstlight.server.openai.transcript import Transcript, can_be_continued, text_part
+from firstlight.server.openai.translation import left_out, read, wrong
 from firstlight.server.replies import Json
 from firstlight.server.responses.local_tools import LOCAL_TOOLS, arguments_of
 from firstlight.server.responses.tools import Reference, Toolbox, flat_name
@@ -27,6 +28,11 @@ RESULTS = (
     *("function_call_output", "custom_tool_call_output", "local_shell_call_output", "apply_patch_call_output"),
     *("shell_call_output", "computer_call_output", "clock_call_output", "program_output"),
 )
+# By an item's type, the field without which it would say nothing.
+REQUIRED = {
+    **dict.fromkeys(("function_call", "custom_tool_call"), "name"),
+    **dict.fromkeys(("function_call_output", "custom_tool_call_output"), "output"),
+}
 NOTES = ("mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "reasoning_deadline")
 COMPACTIONS = ("compaction", "compaction_summary", "context_compaction", "compaction_trigger")
 
@@ -50,6 +56,10 @@ class ReasoningOptions(msgspec.Struct):
     context: Literal["auto", "current_turn", "all_turns"] | None = None
     mode: str | None = None
     experimental: dict[str, Any] | None = None
+    # OpenRouter's, which chat takes too.
+    enabled: bool | None = None
+    max_tokens: int | None = None
+    exclude: bool | None = None
 
 
 class Entry(msgspec.Struct):
@@ -87,6 +97,7 @@ class Item(msgspec.Struct):
     tools: list[dict[str, Any]] | ToolUpdate = []
     reasoning: ReasoningOptions | None = None
     text: TextOptions | None = None
+    tool_calls: list[Any] = []  # chat's, only to refuse it
 
     @property
     def is_unfinished(self) -> bool:
@@ -107,13 +118,15 @@ def _as_json(value: object) -> list[Json]:
 class ItemReader:
     def __init__(self, toolbox: Toolbox) -> None:
         self.transcript, self._toolbox = Transcript(), toolbox
-        self.continues = False  # the last item
+        self.is_unfinished = False  # the model's last turn, so that the next text continues it
         self.effort: str | None = None  # as the latest configuration_update sets it
         self.format: Format | None = None
 
     def read(self, fields: Json, where: str) -> None:
         item, transcript = read(fields, Item, where), self.transcript
         call_id, local = item.call_id or item.id, item.type.removesuffix("_call")
+        if (needed := REQUIRED.get(item.type)) and needed not in fields:
+            raise wrong(where, f"is a {item.type} item, and needs the field {needed}")
         match item.type:
             case "message":
                 self._message(item, where)
@@ -148,16 +161,18 @@ class ItemReader:
                 raise wrong(where, f"is a {kind} item, which only OpenAI can read. Send the turns, or a summary")
             case kind:
                 raise wrong(where, f"has the type {kind!r:.60}, which this server cannot show to a model")
-        self.continues = item.is_unfinished
+        self.is_unfinished = item.is_unfinished and can_be_continued(transcript.messages)
 
     def _message(self, item: Item, where: str) -> None:
         if item.role not in ("user", "assistant", "system", "developer"):
             raise wrong(where, f"has the role {item.role!r:.40}. A tool's result is a function_call_output item")
+        if item.tool_calls:
+            raise wrong(f"{where}.tool_calls", "belongs to chat. Here, a call is a function_call item")
         if item.content is None and item.role != "assistant":
             raise wrong(where, "has no content")
         parts = _parts(item.content or [], f"{where}.content")
-        begun = self.transcript.messages[-1]["content"] if self.continues and item.role == "assistant" else []
-        if begun and parts and "text" in begun[-1] and "text" in parts[0]:
+        begun = self.transcript.messages[-1]["content"] if self.is_unfinished and item.role == "assistant" else []
+        if begun and parts and "text" in begun[-1] and "text" in parts[0]:  # one text, with no line break between
             parts[0] = text_part(begun.pop()["text"] + parts[0]["text"])
         self.transcript.say(item.role, parts)
 
@@ -175,9 +190,11 @@ class ItemReader:
             is_picture = item.type == "computer_call_output"
             return _parts([item.output | {"type": "input_image"}], where) if is_picture else _as_json(item.output)
         parts = _parts(item.output or item.result, f"{where}.output")
-        if item.type == "apply_patch_call_output" and (item.status == "failed" or not item.output):
-            return [text_part("The patch failed." if item.status == "failed" else "Done."), *parts[: bool(item.output)]]
-        return parts
+        if item.type != "apply_patch_call_output":
+            return parts
+        if item.status == "failed":
+            return [text_part("The patch failed."), *(parts if item.output else [])]
+        return parts if item.output else [text_part("Done.")]
 
     def _hosted_call(self, item: Item, fields: Json) -> None:
         """The model sees what another service did earlier in the conversation, though it cannot do the same."""

@@ -1,9 +1,8 @@
 """OpenAI's tools that the client runs. They come without a schema, so the model gets each as a function."""
 
-import json
 from typing import NamedTuple
 
-from firstlight.server.openai.translation import object_schema
+from firstlight.server.openai.translation import arguments_object, object_schema
 from firstlight.server.replies import Json
 
 TEXT: Json = {"type": "string"}
@@ -50,12 +49,7 @@ LOCAL_TOOLS = {
 
 def call_fields(kind: str, arguments: str) -> Json | None:
     """What is particular to a call's item. None if its arguments are not whole."""
-    try:
-        values = json.loads(arguments, parse_constant=str)
-        json.dumps(values, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(values, dict):
+    if (values := arguments_object(arguments)) is None:
         return None
     if kind == "tool_search":
         return {"arguments": values, "execution": "client"}

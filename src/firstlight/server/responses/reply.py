@@ -8,26 +8,24 @@ from collections.abc import Iterator
 import msgspec
 
 from firstlight.engine.delta import Delta, Scored
-from firstlight.errors import RequestError
 from firstlight.server.access import caller
 from firstlight.server.openai.content_blocks import ContentBlock, ContentBlockExchange
 from firstlight.server.openai.exchange import floored
-from firstlight.server.openai.translation import left_out
+from firstlight.server.openai.translation import left_out, own_field_names
 from firstlight.server.replies import Json, error_body, written
 from firstlight.server.responses.history import kept
 from firstlight.server.responses.items import Format
 from firstlight.server.responses.output import OutputItems
-from firstlight.server.responses.request import SEALED_REASONING, ResponsesBody, translate
+from firstlight.server.responses.request import OWN_NAMES, SEALED_REASONING, ResponsesBody, translate
 from firstlight.server.responses.store import Record, store_of
 from firstlight.server.service import Service
 
-# As the body has them, and as they were sent.
+# The settings that a response repeats: first those that the body declares, with its defaults.
 ECHOED = (
     *("instructions", "max_output_tokens", "metadata", "previous_response_id", "top_logprobs", "truncation", "store"),
     "parallel_tool_calls",
 )
 ECHOED_AS_SENT = ("reasoning", "user", "safety_identifier", "prompt_cache_key", "max_tool_calls")
-PARAMS = {"messages": "input", "prompt": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
 
 
 def _echo(body: ResponsesBody, fields: Json) -> Json:
@@ -45,12 +43,9 @@ def _echo(body: ResponsesBody, fields: Json) -> Json:
 
 class Responses(ContentBlockExchange):
     def __init__(self, service: Service, fields: Json, request_id: str) -> None:
-        try:
+        with own_field_names(fields, OWN_NAMES):
             asked = translate(service, fields)
             super().__init__(service, asked.chat, request_id, bool(asked.body.prompt_cache_options.prewarm))
-        except RequestError as error:
-            error.param = error.param if error.param in fields else PARAMS.get(error.param or "", error.param)
-            raise
         body, params = asked.body, self.requests[0].params
         self._numbers = itertools.count()
         self._items = OutputItems(asked.toolbox, SEALED_REASONING in body.include, self._logprob_entry)

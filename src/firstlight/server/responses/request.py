@@ -1,6 +1,5 @@
 """A request of the Responses API, as a chat request."""
 
-import bisect
 import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,13 +7,14 @@ from typing import Any, Literal
 import msgspec
 
 from firstlight.errors import RequestError
-from firstlight.frontend.history import SYSTEM_ROLES
-from firstlight.server.openai.translation import check_below, left_out, prompt_length, split, text_part, wrong
+from firstlight.server.openai.transcript import text_part
+from firstlight.server.openai.translation import CacheSalt, check_below, joined, left_out, split, wrong
 from firstlight.server.replies import Json
 from firstlight.server.responses.history import History, resolve
 from firstlight.server.responses.items import Format, ItemReader, ReasoningOptions, TextOptions
 from firstlight.server.responses.store import store_of
 from firstlight.server.responses.tools import Toolbox, ToolChoice
+from firstlight.server.responses.truncation import truncated
 from firstlight.server.service import Service
 from firstlight.server.verdicts import refused, without_bearing
 
@@ -31,6 +31,13 @@ VERDICTS = (
         client_metadata access_programs storage_routing background_options image"""
     )
 )
+OWN_NAMES = {
+    **dict.fromkeys(("messages", "prompt"), "input"),
+    **dict.fromkeys(("response_format", "structured_outputs"), "text.format"),
+    "max_tokens": "max_output_tokens",
+    "logprobs": "top_logprobs",
+    "thinking_token_budget": "reasoning.max_tokens",
+}
 LOGPROBS, SEALED_REASONING = "message.output_text.logprobs", "reasoning.encrypted_content"
 
 
@@ -65,7 +72,7 @@ class ResponsesBody(msgspec.Struct):
     truncation: Literal["auto", "disabled"] = "disabled"
     context_management: list[Compaction] = []
     prompt_cache_options: CacheOptions = msgspec.field(default_factory=CacheOptions)
-    cache_salt: str | None = None
+    cache_salt: CacheSalt | None = None
     metadata: dict[str, Any] | None = None
 
 
@@ -112,50 +119,34 @@ def _read_items(body: ResponsesBody, history: History, toolbox: Toolbox) -> Item
     return reader
 
 
-def _truncated(service: Service, chat: Json, reply_tokens: int | None) -> Json:
-    """Drop the oldest turns, and leave room for a reply. If the last alone is too long, its last tokens are kept."""
-    context, messages = service.intake.context, chat["messages"]
-    most = context - max(1, min(reply_tokens or context // 4, context // 2))
-    leading = list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
-    starts = [place for place, message in enumerate(messages) if message["role"] == "user" and place > len(leading)]
-
-    def fits(start: int, length: int = most) -> bool:
-        try:
-            return prompt_length(service, chat | {"messages": leading + messages[start:]}) <= length
-        except RequestError as error:
-            if error.param != "prompt":
-                raise
-            return False  # too long even to count
-
-    if fits(len(leading), context - 1):
-        return chat
-    if (first := bisect.bisect_left(starts, True, key=fits)) < len(starts):
-        return chat | {"messages": leading + messages[starts[first] :]}
-    last = chat | {"messages": leading + messages[starts[-1] :]} if starts else chat
-    return last if starts and fits(starts[-1], context - 1) else last | {"truncate_prompt_tokens": most}
+def _reasoning(options: ReasoningOptions, latest_effort: str | None) -> Json | None:
+    """As chat's field of that name."""
+    fields = {name: getattr(options, name) for name in ("enabled", "max_tokens", "exclude")}
+    fields["effort"] = latest_effort or options.effort
+    return {name: value for name, value in fields.items() if value is not None} or None
 
 
 def translate(service: Service, fields: Json) -> Translation:
-    body, chat = split(fields, ResponsesBody, VERDICTS)
+    body, passed_on = split(fields, ResponsesBody, VERDICTS)
     _check_options(body)
     sent = [] if body.input is None else body.input
     history = resolve(store_of(service), sent, body.previous_response_id, body.cache_salt)
     toolbox = Toolbox(body.tools)
     reader = _read_items(body, history, toolbox)
     same = "model", "stream", "temperature", "top_p", "top_logprobs", "parallel_tool_calls"
-    own = {name: getattr(body, name) for name in same} | toolbox.chat_fields(body.tool_choice)
-    own |= {
-        "messages": reader.transcript.finished(service, bool(own["tools"])),
-        "continue_final_message": reader.continues and reader.transcript.messages[-1]["role"] == "assistant",
+    translated = {name: getattr(body, name) for name in same} | toolbox.chat_fields(body.tool_choice)
+    translated |= {
+        "messages": reader.transcript.fitted_to(service.intake.template, bool(translated["tools"])),
+        "continue_final_message": reader.is_unfinished or None,
         "max_tokens": body.max_output_tokens,
         "logprobs": LOGPROBS in body.include or bool(body.top_logprobs),
         "response_format": _response_format(reader.format or body.text.format),
-        "reasoning_effort": reader.effort or body.reasoning.effort,
+        "reasoning": _reasoning(body.reasoning, reader.effort),
         "cache_salt": history.cache_salt,
     }
-    chat |= {name: value for name, value in own.items() if value is not None}
+    chat = joined(passed_on, translated)
     if thresholds := [item.compact_threshold for item in body.context_management if item.compact_threshold]:
         check_below(service, chat, min(thresholds), "compaction")
     if body.truncation == "auto":
-        chat = _truncated(service, chat, body.max_output_tokens)
+        chat = truncated(service, chat, body.max_output_tokens)
     return Translation(body, chat, toolbox, history)

@@ -12,12 +12,12 @@ from firstlight.errors import RequestError
 from firstlight.frontend.turns import checkpoint
 from firstlight.server.access import caller
 from firstlight.server.endpoint import Post
-from firstlight.server.openai.translation import prompt_length
+from firstlight.server.openai.translation import own_field_names, prompt_length
 from firstlight.server.parsing import convert
 from firstlight.server.replies import Json, json_response
 from firstlight.server.responses.history import items_of
 from firstlight.server.responses.reply import Responses
-from firstlight.server.responses.request import ResponsesBody, translate
+from firstlight.server.responses.request import OWN_NAMES, ResponsesBody, translate
 from firstlight.server.responses.store import store_of
 from firstlight.server.service import Service
 
@@ -35,8 +35,9 @@ class Identified(msgspec.Struct):
 
 
 def count_tokens(service: Service, fields: Json, _: str) -> Json:
-    chat = translate(service, fields).chat
-    return {"object": "response.input_tokens", "input_tokens": prompt_length(service, chat)}
+    with own_field_names(fields, OWN_NAMES):
+        length = prompt_length(service, translate(service, fields).chat)
+    return {"object": "response.input_tokens", "input_tokens": length}
 
 
 POSTS = {

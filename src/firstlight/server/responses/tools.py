@@ -52,8 +52,8 @@ class Reference(msgspec.Struct):
     """Names tools: in `tool_choice`, or in a change to the list."""
 
     type: str = "function"
-    name: str = ""
-    namespace: str = ""
+    name: str | None = None
+    namespace: str | None = None
 
 
 class ToolChoice(Reference):
@@ -134,8 +134,8 @@ class Toolbox:
         if "direct" not in tool.allowed_callers:
             left_out("a tool that only hosted code may call (allowed_callers)", "this server runs no code")
             return []
-        identity = tool.type, tool.name if tool.type in NAMED else tool.type, namespace.name if namespace else ""
-        name, description = flat_name(identity[2], identity[1]), tool.description
+        own_name, group = tool.name if tool.type in NAMED else tool.type, namespace.name if namespace else ""
+        name, description, identity = flat_name(group, own_name), tool.description, (tool.type, own_name, group)
         if (old := self._offers.get(name)) and not (may_replace and (old.type, old.name, old.namespace) == identity):
             raise wrong(where, f"would reach the model as {name!r:.100}, as an earlier tool does. Rename one")
         if namespace and namespace.description:
@@ -145,8 +145,10 @@ class Toolbox:
         return [name]
 
     def find(self, reference: Reference, where: str) -> list[Offer]:
-        """None for a hosted tool. A member of a namespace may go by its own name, if no other tool has that."""
-        offers, name = self._offers.values(), flat_name(reference.namespace, reference.name)
+        """Empty for a hosted tool. A member of a namespace may go by its own name, if no other tool has that."""
+        if reference.type in (*NAMED, "namespace") and not reference.name:
+            raise wrong(where, "needs a name, beside its type")
+        offers, name = self._offers.values(), flat_name(reference.namespace or "", reference.name or "")
         if reference.type.startswith(HOSTED) or reference.type in self._hosted:
             return []
         if reference.type == "namespace":
