@@ -88,6 +88,14 @@ def test_a_router(tmp_path):
     check(base, request, merged, EXACT, PROMPTS[:2], dtype="float32")
 
 
+@pytest.mark.slow
+def test_targets_that_are_named_as_parameters(tiny, tmp_path):
+    """PEFT matches patterns against their whole names, so "down_proj" matches nothing."""
+    targets = {"target_modules": [], "target_parameters": ["0.self_attn.q_proj.weight", "1.mlp.down_proj.weight"]}
+    patterns = {"rank_pattern": {"q_proj.weight": 4}, "alpha_pattern": {"down_proj": 1, "down_proj.weight": 30}}
+    check(tiny, *adapted(tiny, tmp_path, **targets, **patterns), EXACT, PROMPTS[:2], dtype="float32")
+
+
 QUANTIZERS = {
     "fp8 block": partial(checkpoints.write_fp8, layout="block"),
     "fp8 channel": partial(checkpoints.write_fp8, layout="channel"),

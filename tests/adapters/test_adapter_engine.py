@@ -196,6 +196,27 @@ def test_only_so_many_stay_in_memory_and_a_pinned_one_goes_last(tiny, tuned):
     assert not engine.remove_lora(5)
 
 
+def test_one_that_left_memory_is_read_again_from_the_same_folder(tiny, tuned, tmp_path, monkeypatch, caplog):
+    adapters = LLM(tiny, **LORA, max_cpu_loras=1).llm_engine._started.adapters
+    folder, other = shutil.copytree(tuned["regex"][0].path, tmp_path / "own"), tuned["one layer"][0]
+
+    def key_when_read_again():
+        adapters.resolve(other)
+        return adapters.get("a").key
+
+    monkeypatch.chdir(tmp_path)
+    key = adapters.resolve(LoRARequest("a", 9, "./own")).key
+    monkeypatch.chdir(tiny)
+    assert key_when_read_again() == key
+    assert "files have changed" not in caplog.text
+    checkpoints.edit_json(folder / "adapter_config.json", lora_alpha=13)
+    assert key_when_read_again() != key
+    assert "files have changed" in caplog.text
+    shutil.rmtree(folder)
+    with pytest.raises(RequestError, match=f"--max-cpu-loras is 1.*There is no folder {folder}"):
+        key_when_read_again()
+
+
 def test_one_that_a_prompt_still_holds_is_not_read_again(tiny, tuned, caplog):
     llm, pair = LLM(tiny, **LORA, max_loras=1), [tuned[name][0] for name in ("regex", "one layer")]
     llm.generate([LONG[:3]] * 8, SHORT, lora_request=[dataclasses.replace(own) for own in pair * 4], use_tqdm=False)

@@ -150,6 +150,7 @@ REFUSED = {
     "cut short": (lambda own: os.truncate(own / WEIGHTS, 20000), "cut short", "download"),
     "bad JSON": (lambda own: (own / CONFIG).write_text("{"), "not valid JSON", "download"),
     "one folder up": (nest, f"holds no {CONFIG}", "checkpoint-500?"),
+    "a merged model": (lambda own: (own / CONFIG).rename(own / "config.json"), "a whole model", "as the model"),
     "no folder": (shutil.rmtree, "There is no folder", "the adapter's folder"),
 }
 

@@ -116,6 +116,7 @@ class SavedModule:
 
 @dataclass(frozen=True)
 class SavedAdapter:
+    folder: Path
     base: str | None  # the model that it was trained on, if it says
     modules: dict[str, SavedModule]  # by their usual names
     tables: dict[str, SavedTensor]  # the embeddings and lm_head, which PEFT saves whole if targeted or resized
@@ -139,6 +140,9 @@ def fetch_adapter(name: str, place: Place) -> Path:
         if any(own.lower().endswith(".gguf") for own in names) or name.lower().endswith(".gguf"):
             message = f"{name} is in GGUF form, and adapters are read as PEFT saves them."
             raise StartError(Cause.MODEL_NOT_FOUND, message, f"use the folder with its {CONFIG}, also on a GGUF model")
+        if "config.json" in names and not any(own.endswith(f"/{CONFIG}") for own in names):
+            message = f"{name} is a whole model: it has a config.json, and no {CONFIG}."
+            raise StartError(Cause.MODEL_NOT_FOUND, message, "serve it as the model, or name an unmerged adapter")
         if isinstance(place, Folder):
             check_holds(place.path, CONFIG)
         raise StartError(Cause.MODEL_NOT_FOUND, f"{name} has no {CONFIG}.", "name a repository that PEFT saved")
@@ -169,6 +173,7 @@ class _Scaling:
     def __init__(self, config: Config) -> None:
         self._ranks = self._patterns(config, "rank_pattern", config.count("r", 8))
         self._alphas = self._patterns(config, "alpha_pattern", config.get("lora_alpha", 8.0))
+        self._parameters = tuple(f".{name}" for name in config.optional("target_parameters", list[str]) or [])
         self._is_rslora = config.get("use_rslora", False)
         if not all(abs(alpha) < 1e30 for _, alpha in self._alphas):
             raise config.invalid("lora_alpha", "every alpha must be a finite number")
@@ -183,12 +188,17 @@ class _Scaling:
             raise config.invalid(key, f"its keys must be regular expressions ({error})") from error
         return [*patterns, (re.compile(""), default)]
 
+    def _look_up(self, patterns: list[tuple[re.Pattern[str], float]], module: str) -> float:
+        """Patterns see the parameter's name where `target_parameters` chose the module."""
+        name = f"{module}.weight" if f".{module}.weight".endswith(self._parameters) else module
+        return next(value for pattern, value in patterns if pattern.match(name))
+
     def rank(self, module: str) -> float:
-        return next(rank for pattern, rank in self._ranks if pattern.match(module))
+        return self._look_up(self._ranks, module)
 
     def scale(self, module: str) -> float:
-        alpha = next(alpha for pattern, alpha in self._alphas if pattern.match(module))
-        return alpha / (math.sqrt(self.rank(module)) if self._is_rslora else self.rank(module))
+        rank = self.rank(module)
+        return self._look_up(self._alphas, module) / (math.sqrt(rank) if self._is_rslora else rank)
 
 
 def _module(name: str, pair: dict[str, SavedTensor], is_embedding: bool, scaling: _Scaling) -> SavedModule:
@@ -214,7 +224,8 @@ def _not_a_factor(name: str) -> StartError:
 def _is_in_every_layer(config: Config) -> bool:
     targets = config.values.get("target_modules")
     is_narrowed = config.values.get("layers_to_transform") is not None or config.values.get("exclude_modules")
-    return isinstance(targets, list) and not is_narrowed and not re.search(r"\b\d+\b", str(targets))
+    names_layers = re.search(r"\b\d+\b", f"{targets} {config.values.get('target_parameters')}")
+    return isinstance(targets, list) and not is_narrowed and not names_layers
 
 
 def _base(config: Config) -> str | None:
@@ -247,10 +258,9 @@ def read_adapter(folder: Path) -> SavedAdapter:
     modules = {usual_name(name): _module(name, pair, kind, scaling) for (name, kind), pair in pairs.items()}
     if len(modules) < len(pairs):
         raise corrupt(folder / WEIGHTS, "has factors for one module under two names")
-    template = (
-        read_text(folder / TEMPLATE) if (folder / TEMPLATE).is_file() and (folder / TEMPLATE).stat().st_size else None
-    )
-    return SavedAdapter(_base(config), modules, tables, _is_in_every_layer(config), template)
+    template_file = folder / TEMPLATE
+    template = read_text(template_file) if template_file.is_file() and template_file.stat().st_size else None
+    return SavedAdapter(folder, _base(config), modules, tables, _is_in_every_layer(config), template)
 
 
 def given_as_model(name: str, folder: Path) -> StartError:

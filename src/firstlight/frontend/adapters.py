@@ -5,16 +5,25 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from firstlight.config.lora import LoRARequest
+from firstlight.console import log
 from firstlight.errors import Cause, RequestError, StartError
 from firstlight.frontend import turns
 from firstlight.ir.adapters import Adapter
 
 NOT_ENABLED = "Adapters need an engine started with --enable-lora (in Python, enable_lora=True)."
 Read = Callable[[LoRARequest], Adapter]  # raises StartError
+
+
+class _Entry(NamedTuple):
+    """What stays of an adapter whose weights have left memory."""
+
+    request: LoRARequest
+    folder: str  # absolute, so that neither the working folder nor the hub can change what it means
+    key: bytes
 
 
 class Adapters:
@@ -26,7 +35,7 @@ class Adapters:
 
     def __init__(self, read: Read | None = None, kept: int = 0) -> None:
         self._read, self._kept = read, kept
-        self._listed: dict[str, LoRARequest] = {}
+        self._listed: dict[str, _Entry] = {}
         self._weights: OrderedDict[str, Adapter] = OrderedDict()  # the one that was used last comes last
         self._in_use = WeakValueDictionary[str, Adapter]()  # `_weights`, and any that a request still holds
         self._readers = WeakValueDictionary[str, Any]()  # a lock for each name that is being read
@@ -37,7 +46,7 @@ class Adapters:
     def listed(self) -> dict[str, LoRARequest]:
         """By name."""
         with self._lock:
-            return dict(self._listed)
+            return {name: entry.request for name, entry in self._listed.items()}
 
     @property
     def at_hand(self) -> list[Adapter]:
@@ -49,12 +58,12 @@ class Adapters:
         if (adapter := self._at_hand(name)) or name not in self._listed:
             return adapter
         with self._reading(name):  # those who waited here find what the first has read
-            if (adapter := self._at_hand(name)) or not (request := self._listed.get(name)):
+            if (adapter := self._at_hand(name)) or not (entry := self._listed.get(name)):
                 return adapter
-            adapter = self._read_for_request(request)
+            adapter = self._read_again(entry)
             with self._lock:
-                if self._listed.get(name) is request:  # unless it was unloaded meanwhile
-                    self._keep(request, adapter)
+                if self._listed.get(name) is entry:  # unless it was unloaded meanwhile
+                    self._keep(entry.request, adapter)
         return adapter
 
     def resolve(self, request: LoRARequest | None) -> Adapter | None:
@@ -116,18 +125,28 @@ class Adapters:
     def _at_hand(self, name: str) -> Adapter | None:
         with self._lock:
             if adapter := self._in_use.get(name):
-                self._keep(self._listed[name], adapter)
+                self._keep(self._listed[name].request, adapter)
             return adapter
 
     def _names_of(self, lora_int_id: int) -> list[str]:
         return [name for name, request in self.listed.items() if request.lora_int_id == lora_int_id]
 
     def _keep(self, request: LoRARequest, adapter: Adapter) -> None:
-        self._listed[request.name] = request
+        self._listed[request.name] = _Entry(request, adapter.folder, adapter.key)
         self._weights[request.name] = self._in_use[request.name] = adapter
         self._weights.move_to_end(request.name)
         if len(self._weights) > self._kept:
             del self._weights[min(self._weights, key=self._pinned.__contains__)]
+
+    def _read_again(self, entry: _Entry) -> Adapter:
+        try:
+            adapter = self._read_for_request(replace(entry.request, lora_path=entry.folder))
+        except RequestError as error:
+            message = f"The adapter had left memory, as --max-cpu-loras is {self._kept}, and was read again. {error}"
+            raise RequestError(message, "model", error.status) from None
+        if adapter.key != entry.key:
+            log.warning("The adapter %r had left memory and its files have changed. The new ones apply.", adapter.name)
+        return adapter
 
     def _read_for_request(self, request: LoRARequest) -> Adapter:
         if self._read is None:
@@ -135,5 +154,6 @@ class Adapters:
         try:
             return self._read(request)
         except StartError as error:
-            message = f"{error.message} Fix: {'; '.join(error.fixes)}."
+            fixes = "; ".join(error.fixes)
+            message = f"{error.message} Fix: {fixes}{'' if fixes.endswith('?') else '.'}"
             raise RequestError(message, "lora_path", 404 if error.cause is Cause.MODEL_NOT_FOUND else 400) from None

@@ -37,6 +37,7 @@ class Adapter:
     name: str
     key: bytes  # a hash of its factors, which two names may share
     factors: Mapping[str, Factors]  # by module
+    folder: str = ""  # that it was read from
 
     def orders(self, slot: int) -> "list[AdapterOrder]":
         """The first empties the slot and has the modules outside the layers. Then there is one for each layer."""

@@ -121,7 +121,8 @@ class AdapterTargets:
             notices.append(f"runs without its {listing(left_out)}, as --lora-target-modules asks")
         if not any(own.up.any() and own.down.any() for own in factors.values()):
             notices.append("changes nothing: its factors multiply to zero, as they do before training")
-        return Fitted(Adapter(name, _key(factors), factors), [f"The adapter {name!r:.200} {own}." for own in notices])
+        adapter = Adapter(name, _key(factors), factors, str(saved.folder.absolute()))
+        return Fitted(adapter, [f"The adapter {name!r:.200} {own}." for own in notices])
 
     def _is_target(self, module: str) -> bool:
         names = module, f"{module.rpartition('.')[0]}.{JOINED.get(module.rpartition('.')[2])}"
