@@ -101,6 +101,11 @@ def test_a_long_prompt_is_refused_with_both_numbers_unless_a_cut_is_asked_for(ac
     assert actor.post(CHAT, body | {"truncate_prompt_tokens": 7}).json()["usage"]["prompt_tokens"] == 7
 
 
+def test_a_refusal_gives_its_limits_in_full(actor):
+    for fields, limit in (({"logit_bias": {"999": 1}}, "vocabulary of 331"), ({"seed": -(2**70)}, str(-(2**63)))):
+        assert limit in actor.post(COMPLETE, {"prompt": "x"} | fields).json()["error"]["message"]
+
+
 def test_huge_prompts_with_and_without_a_cut(actor):
     bodies = [{"prompt": "word " * 10**6, "max_tokens": 1, "truncate_prompt_tokens": keep} for keep in (None, 9) * 3]
     with ThreadPoolExecutor(6) as pool:

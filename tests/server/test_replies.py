@@ -200,6 +200,7 @@ def prefixed(tiny):
         api_key="k",
         max_logprobs=-1,
         max_num_queued_reqs=4,
+        scheduling_policy="priority",
         enable_per_request_metrics=True,
         enable_tokenizer_info_endpoint=True,
     ) as server:
@@ -281,6 +282,19 @@ def test_a_reply_has_its_timings_where_the_server_is_asked_to_add_them(actor, pr
         assert timings["tokens_per_second"] == pytest.approx(5000 / milliseconds)
     assert not any("metrics" in chunk.model_extra for chunk in chunks)
     assert actor.post(COMPLETE, body).json()["metrics"] is None
+    *_, last = client.completions.create(**body, max_tokens=1, stream=True, stream_options={"include_usage": True})
+    assert "mean_itl_ms" not in last.metrics
+    assert client.completions.create(**body, max_tokens=1).metrics["mean_itl_ms"] is None
+
+
+def test_a_priority_in_the_header_overrules_the_bodys(actor, prefixed):
+    body, headers = {"prompt": "x", "max_tokens": 1}, {"X-Api-Key": "k", "X-Vllm-Priority": "-3"}
+    with mock.patch.object(Engine, "add", autospec=True, side_effect=Engine.add) as add:
+        prefixed.post(COMPLETE, body | {"priority": 5}, headers=headers)
+        actor.post(COMPLETE, body, headers=headers)  # which serves in order of arrival
+    assert [call.args[1].priority for call in add.call_args_list] == [-3, 0]
+    refusal = prefixed.post(COMPLETE, body, headers=headers | {"X-Vllm-Priority": "high"})
+    assert refusal.json()["error"]["param"] == "priority"
 
 
 def test_tokenizer_info_is_served_on_request(actor, prefixed):

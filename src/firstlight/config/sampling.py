@@ -34,12 +34,13 @@ class _Checked:
         above: bool = False,
         optional: bool = False,
     ) -> None:
+        """Checks a field's range, and makes it a plain int or float. With `above`, `low` itself is out."""
         value: Any = getattr(self, name)
         if value is None and optional:
             return
         is_number = isinstance(value, Integral if whole else Real)
         if not is_number or not (low < value if above else low <= value) or not value <= high:
-            bounds = f"{'above' if above else 'at least'} {low:g}" + (f" and at most {high:g}" if high < 1e30 else "")
+            bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" if high < 1e30 else "")
             kind = "a whole number" if whole else "a number"
             raise RequestError(f"{name} must be {kind}, {bounds}, but it is {value!r:.40}.", name)
         setattr(self, name, int(value) if whole else float(value))
@@ -159,7 +160,7 @@ class SamplingParams(_Checked):
         self._within("min_p", 0, 1)
         self._within("presence_penalty", -2, 2)
         self._within("frequency_penalty", -2, 2)
-        self._within("repetition_penalty", 1e-6, 1e6)
+        self._within("repetition_penalty", 1e-6, 10**6)
         self._within("seed", -(2**63), 2**64, whole=True, optional=True)
         self._within("max_tokens", 1 if self.prompt_logprobs is None else 0, whole=True, optional=True)
         self._within("min_tokens", 0, math.inf if self.max_tokens is None else self.max_tokens, whole=True)

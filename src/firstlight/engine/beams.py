@@ -90,7 +90,7 @@ class BeamSearch:
         return not (self._live or self.steps)
 
     def next_requests(self) -> list[Request]:
-        """None while a step is running, and none at the end."""
+        """The next step of each beam. It is empty while the last steps are running, and once the search is done."""
         if self.steps:
             return []
         self.steps, self._live = {self._step(beam): beam for beam in self._live}, []
@@ -103,7 +103,7 @@ class BeamSearch:
         return Request(whole.id, prompt, self._step_params, 1, begun=tokens, **kept)
 
     def absorb(self, deltas: Iterable[Delta]) -> None:
-        """It passes over the deltas of other requests."""
+        """Takes in the answers to its steps, and ignores the deltas of other requests."""
         self._answers |= {delta.request: delta for delta in deltas if delta.request in self.steps}
         if not self.steps or len(self._answers) < len(self.steps):
             return
@@ -128,7 +128,7 @@ class BeamSearch:
             and len(self._ended) == self._width
             and self._score(self._live[0]) <= self._score(self._ended[-1])
         ):
-            self._live = []  # even as it stands, the best would not displace any that has ended
+            self._live = []  # the best live beam already scores below every ended one
 
     def _candidates(self, answered: list[tuple[_Beam, Scored]]) -> Iterator[_Beam]:
         """Every beam with every one of its next tokens, the likeliest first."""

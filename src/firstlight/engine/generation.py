@@ -105,7 +105,7 @@ class Generation:
 
     @property
     def room_for_drafts(self) -> int:
-        """None under a grammar, whose next mask depends on the token before."""
+        """It is 0 under a grammar, whose next mask depends on the token before."""
         room = 0 if self.finish_reason or self._constraint else self.request.max_tokens - self.generated - 1
         return self._thinking.room_for_drafts(room) if self._thinking else room
 

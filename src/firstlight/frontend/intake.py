@@ -170,8 +170,8 @@ class Intake:
         checkpoint()
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.vocabulary:
-                message = f"{name} has the token id {token}, outside this model's 0 to {self.vocabulary - 1}."
-                raise RequestError(message, name)
+                known = f"this model's vocabulary of {self.vocabulary} tokens, numbered from 0"
+                raise RequestError(f"{name} has the token id {token}, outside {known}.", name)
 
     def _check_length(self, length: int, params: SamplingParams) -> None:
         limit = f"This model's maximum context length is {self.context} tokens"

@@ -10,7 +10,7 @@ GRACE_TOKENS = 3  # that may pass the budget to finish a character, or the end m
 
 
 def markers_of(form: ReplyFormat) -> ReasoningFormat:
-    """A model may reason although no parser splits its reasoning off."""
+    """Without a reasoning parser, the model may still reason, so <think> is assumed."""
     return ANALYSIS if form.tools is HARMONY else form.reasoning or THINK
 
 
@@ -25,7 +25,7 @@ def state_after(prompt: list[int], form: ReplyFormat, tokenizer: Tokenizer) -> R
 
 
 class Thinking:
-    """One choice's. A shallow copy starts another from the same point."""
+    """The reasoning of one choice. A shallow copy follows another choice from the same point."""
 
     def __init__(self, form: ReplyFormat, state: Reasoning, tokenizer: Tokenizer, budget: int | None = None) -> None:
         markers, calls = markers_of(form), form.tools
@@ -47,7 +47,7 @@ class Thinking:
         return self._forcing[0] if self._forcing else None
 
     def room_for_drafts(self, most: int) -> int:
-        """So few that no token has to be forced after any of them."""
+        """How many draft tokens may follow, so that the budget cannot run out among them."""
         if self.owes_answer:
             return 0
         if self._budget is None or not (self._is_open or self._may_open):

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import msgspec
 from starlette.datastructures import Headers
@@ -159,8 +159,11 @@ class Endpoint:
             if not message.get("more_body"):
                 return body
 
-    def _prepare(self, body: bytearray, state: dict[str, Any]) -> Exchange | bytes | str:
-        fields = decode(body)
+    def _prepare(self, body: bytearray, scope: Scope) -> Exchange | bytes | str:
+        fields, state = decode(body), scope["state"]
+        priority = Headers(scope=scope).get("x-vllm-priority")  # gateways set it, and it overrules the body
+        if priority and self._service.settings.scheduling_policy == "priority":
+            fields["priority"] = priority
         if not state["id_is_from_header"]:
             state["request_id"] = id_in(fields) or state["request_id"]
         return _prepare(self._service, self._handler, fields, state["request_id"])
@@ -168,7 +171,7 @@ class Endpoint:
     async def _answer(self, body: bytearray, reserved: ExitStack, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
         try:
-            work = partial(self._prepare, body, scope["state"])
+            work = partial(self._prepare, body, scope)
             exchange = await service.offload.run(work, len(body), limits.CHECK_SECONDS)
             body.clear()
             reserved.close()

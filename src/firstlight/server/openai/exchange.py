@@ -29,7 +29,7 @@ LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
 
 
 def _check_logprobs(params: SamplingParams, requests: list[Request]) -> None:
-    """Those that are certain to come. The rest are counted as they do."""
+    """Refuses a request that is certain to pass the limit. Any other is counted while it runs."""
     count = 0
     for request in requests:
         if params.prompt_logprobs is not None:
@@ -45,7 +45,7 @@ def floored(logprob: float) -> float:
 
 
 def _timings(timeline: Timeline, tokens: int) -> Json:
-    """As vLLM has them: the wait in the queue counts in no other."""
+    """As in vLLM, only queue_time_ms includes the wait in the queue."""
     decoding, inference = timeline.last_token - timeline.first_token, timeline.last_token - timeline.scheduled
     return {
         "queue_time_ms": 1000 * (timeline.scheduled - timeline.arrived),
@@ -59,7 +59,7 @@ def _timings(timeline: Timeline, tokens: int) -> Json:
 class OpenAiExchange(ABC):
     reply_object: str
     chunk_object: str
-    cuts_max_tokens = False  # where it is more than the whole context; otherwise that is refused
+    cuts_max_tokens = False  # whether a max_tokens above the whole context is cut to fit, rather than refused
 
     def __init__(
         self,
@@ -180,6 +180,8 @@ class OpenAiExchange(ABC):
     def _totals(self) -> Json:
         is_timed = self._settings.enable_per_request_metrics and len(self._generated) == 1
         timings = _timings(self._timeline, self.generated) if is_timed and self._timeline else None
+        if timings and self.streams:  # vLLM's streams leave out what its whole replies give as null
+            timings = {name: value for name, value in timings.items() if value is not None}
         return {"usage": self.usage(), "metrics": timings}
 
     def _chunk(self, choices: list[Json]) -> Json:
