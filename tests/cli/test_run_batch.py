@@ -11,7 +11,7 @@ from firstlight.cli import batch_runner
 from firstlight.cli.main import main
 from firstlight.config import limits
 from firstlight.engine.core import Engine
-from support.servers import COMMAND, mock_site, wait_until
+from support.servers import COMMAND, mock_site, obey_ctrl_c, wait_until
 
 CHAT = [{"role": "user", "content": "Grüß dich"}]
 
@@ -19,11 +19,6 @@ CHAT = [{"role": "user", "content": "Grüß dich"}]
 def line(custom_id, url="/v1/completions", **body):
     body = body or {"prompt": "Once", "max_tokens": 2}
     return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
-
-
-def obey_ctrl_c():
-    """A shell has its background jobs ignore it, and their children inherit that."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @pytest.fixture
@@ -43,7 +38,7 @@ def test_each_route_answers_as_the_server_would_and_in_order(batch, tiny, capsys
         [
             line("slow", prompt="Once", temperature=0, max_tokens=200, ignore_eos=True),
             line("chat", "/v1/chat/completions", messages=CHAT, **greedy),
-            line("azure", "/chat/completions", messages=CHAT, **greedy),
+            line("azure", "/chat/completions", messages=CHAT, **greedy).replace('"POST"', "null"),
             line("messages", "/v1/messages", messages=CHAT, **greedy),
             line("responses", "/v1/responses", input=CHAT, temperature=0, max_output_tokens=9),
             line("tokens", "/tokenize", messages=CHAT),

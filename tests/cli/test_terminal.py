@@ -1,8 +1,14 @@
 import io
 import json
+import os
+import pty
+import select
+import signal
 import socket
+import subprocess
 from unittest import mock
 
+import psutil
 import pytest
 
 from firstlight import LLM, LoRARequest, SamplingParams
@@ -14,7 +20,7 @@ from firstlight.console import inert
 from firstlight.frontend.intake import Intake
 from support.adapters import write_adapter
 from support.scripted import scripted, scripted_engine
-from support.servers import mock_site, wait_until
+from support.servers import COMMAND, mock_site, obey_ctrl_c, wait_until
 
 SETTINGS = {"max_model_len": 256, "reasoning_parser": "qwen3"}
 
@@ -83,6 +89,38 @@ def test_ctrl_c_or_a_stray_byte_drops_only_the_message_being_typed(talk):
     status, _, err, (asked,) = talk("chat", typed=keyboard)
     assert (status, "half" in asked.prompt.text, "whole" in asked.prompt.text) == (0, False, True)
     assert "not UTF-8" in err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("keys", "status"), [(["Ctrl-D"], 0), (["Ctrl-C", "Ctrl-C"], 130)])
+def test_a_real_terminal_prompts_and_leaves(server, keys, status):
+    def shown_until(prompt):
+        shown = b""
+        while not shown.endswith(prompt):
+            assert select.select([keyboard], [], [], 120)[0], shown
+            shown += os.read(keyboard, 4096)
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)  # for the next key
+        return shown
+
+    server.say("Fine.")
+    keyboard, screen = pty.openpty()
+    command = [*COMMAND, "chat", "--url", server.url, "--api-key", "key"]
+    process = subprocess.Popen(command, stdin=screen, stdout=screen, stderr=screen, preexec_fn=obey_ctrl_c)
+    try:
+        shown_until(b"> ")
+        os.write(keyboard, b'"""one\n')
+        shown_until(b"... ")
+        os.write(keyboard, b'two"""\n')
+        assert b"Fine." in shown_until(b"> ")
+        for place, key in enumerate(keys):
+            if place:
+                assert b"To leave" in shown_until(b"> ")
+            os.write(keyboard, b"\x04") if key == "Ctrl-D" else process.send_signal(signal.SIGINT)
+        assert process.wait(120) == status
+    finally:
+        process.kill()
+        os.close(keyboard)
+        os.close(screen)
 
 
 def test_a_pipe_that_is_not_utf8_is_refused(talk):

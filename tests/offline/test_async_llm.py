@@ -170,6 +170,12 @@ def test_a_pause_that_waits_ends_what_an_earlier_one_kept(engine):
     assert len(asyncio.run(main()).outputs[0].token_ids) == 300
 
 
+def test_a_forked_child_gets_an_error_and_does_not_wait(engine, monkeypatch):
+    monkeypatch.setattr(engine._relay, "_pid", -1)
+    with pytest.raises(EngineError, match="after the fork"):
+        asyncio.run(collect(engine, SamplingParams()))
+
+
 def test_older_scripts_await_the_tokenizer_and_the_config(engine):
     async def main():
         return await engine.get_tokenizer(), await engine.get_model_config()

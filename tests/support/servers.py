@@ -1,6 +1,7 @@
 """Real firstlight processes, on loopback."""
 
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,11 @@ COMMAND = [sys.executable, "-m", "firstlight"]
 
 def run(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+
+
+def obey_ctrl_c():
+    """For `preexec_fn`. A shell has its background jobs ignore Ctrl-C, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def wait_until(condition, seconds=120):

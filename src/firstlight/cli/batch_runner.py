@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
 def _route(fields: dict[str, Any]) -> str:
     if missing := [key for key in ("custom_id", "url", "body") if fields.get(key) is None]:
         raise RequestError(f"It has no {missing[0]}. A line looks like {EXAMPLE}.", missing[0])
-    if str(fields.get("method", "POST")).strip().upper() != "POST":
+    if str(fields.get("method") or "POST").strip().upper() != "POST":
         raise RequestError("method must be POST.", "method")
     if not isinstance(fields["body"], dict):
         raise RequestError("body must be a JSON object.", "body")

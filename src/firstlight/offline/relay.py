@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
@@ -47,7 +48,7 @@ class Relay:
         self._held: list[Reader] = []  # during a pause
         self._running: dict[object, Reader] = {}  # by request
         self._calls: set[Future[None]] = set()
-        self._router = Router(len(engines))
+        self._router, self._pid = Router(len(engines)), os.getpid()
         self._loops = [(engine, EngineLoop(engine, self._deliver, self._fail)) for engine in engines]
 
     @property
@@ -55,6 +56,8 @@ class Relay:
         return len(self._readers)
 
     def check(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError("The engine's thread stayed in the parent process. Make the AsyncLLM after the fork.")
         if self.failure:
             raise EngineError(str(self.failure)) from self.failure.__cause__
 
