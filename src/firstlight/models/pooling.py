@@ -15,9 +15,8 @@ from firstlight.models.layers.builder import Builder, Module
 from firstlight.models.layers.decoder import Decoder
 from firstlight.models.layers.head import Apply, Dense, Head, HeadLayer, LayerNorm, dense, relu
 
-DENSE_FUNCTIONS: dict[str, Apply] = {"Identity": IDENTITY, "ReLU": relu} | {
-    name: Activation(Function[name.upper()]) for name in ("Tanh", "GELU", "Sigmoid", "SiLU")
-}
+DENSE_FUNCTIONS: dict[str, Apply] = {"Identity": IDENTITY, "ReLU": relu}
+DENSE_FUNCTIONS |= {name: Activation(Function[name.upper()]) for name in ("Tanh", "GELU", "Sigmoid", "SiLU")}
 TORCH_NORM_EPS = 1e-5
 GGUF_ANSWERS = "cls.output"  # where llama.cpp's converter keeps a reranker's rows for "yes" and "no"
 
