@@ -229,11 +229,10 @@ def _with_parameters(definition: Any, describes_them: bool) -> Any:
 def fuller_tools(tools: Definitions | None) -> Iterator[Definitions]:
     """The tools with more and more of their optional fields, which some templates take for granted."""
     if tools is None:
-        yield []
+        yield (tools := [])
     for describes_parameters in (False, True):
-        if (fuller := [_with_parameters(_described(tool), describes_parameters) for tool in tools or ()]) != (
-            tools or []
-        ):
+        fuller = [_with_parameters(_described(tool), describes_parameters) for tool in tools]
+        if fuller != tools:
             yield (tools := fuller)
 
 

@@ -28,9 +28,9 @@ STYLES = {  # XGrammar's names for ways of writing arguments, and a format of ca
 
 
 class _Way(NamedTuple):
-    """One way for the reply to go on. Free text can end only where it knows what comes next, so that is kept apart."""
+    """One way for the reply to go on. A grammar is built from its end, so each part is given the ways after it."""
 
-    head: str
+    head: str  # the literal text that it starts with, if any. Free text before it ends there
     rest: str  # a Lark expression
 
 
@@ -122,7 +122,7 @@ class TagGrammar:
         return self._then(f"({free} {step})* {free}" if loops else f"{free} {step}?", after)
 
     def _repeated(self, content: Any, least: int, most: int | None, after: Ways, separator: str = "") -> Ways:
-        """`content` gives the ways through one turn, before some others."""
+        """`content(rest)` gives the ways through one repeat, and then through `rest`."""
         if most is not None and not 0 <= least <= most:
             raise _wrong("a repeat's min and max are out of order")
         first = content(after) if most == 1 else content(DONE) if most != 0 else []

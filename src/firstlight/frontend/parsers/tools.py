@@ -94,7 +94,7 @@ def _input_pattern(syntax: str, definition: str, subject: str) -> dict[str, str]
 
 
 def held(tool: Tool, closes_objects: bool = False) -> Tool:
-    """The tool with a schema that a grammar can be made of. If it was strict, that has to be all of its own."""
+    """The tool with its schema lowered, for a grammar to hold it to. A strict tool may lose no keyword on the way."""
     subject = f"The {'grammar' if tool.grammar else 'schema'} of the tool {json.dumps(tool.name[:100])}"
     schema = _input_schema(**_input_pattern(*tool.grammar, subject)) if tool.grammar else tool.schema
     return dataclasses.replace(

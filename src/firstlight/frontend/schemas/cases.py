@@ -17,8 +17,10 @@ Bound = tuple[float, bool]  # and whether it is exclusive
 
 
 class Denial(NamedTuple):
+    """A schema that the value must not fit: that of a `not`, or another branch of a `oneOf`."""
+
     schema: Schema | bool
-    holder: Schema  # where it was asked for
+    holder: Schema  # the schema that has the keyword, for a note's path
     keyword: str
 
 
@@ -41,7 +43,11 @@ def key_schemas(part: Schema, key: str) -> list[Schema | bool]:
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """Besides the keywords that are read, a part may have `excluded` values, and numbers it is `indivisible` by."""
+    """A value fits it if it fits all of the parts, and none of the denials.
+
+    A part has the keywords of `keywords.py`. One that a negation made may also have `excluded`, the scalars that the
+    value must not be, and `indivisible`, a number of which it must be no multiple.
+    """
 
     parts: tuple[Schema, ...] = ()
     denials: tuple[Denial, ...] = ()
@@ -56,9 +62,11 @@ class Case:
         return frozenset(map(id, self.parts))
 
     def each(self, keyword: str) -> list[Any]:
+        """The keyword's value in each part that has it."""
         return [part[keyword] for part in self.parts if keyword in part]
 
     def joined(self, keyword: str) -> list[Any]:
+        """The members of a list or an object under the keyword, over all parts."""
         return [member for members in self.each(keyword) for member in members]
 
     def holder(self, *keywords: str) -> Schema:
@@ -66,6 +74,7 @@ class Case:
         return next((part for part in self.parts if part.keys() & keywords), self.parts[0] if self.parts else {})
 
     def counts(self, unit: str) -> tuple[int, float]:
+        """The least and the most "Length", "Items" or "Properties"."""
         return max(self.each(f"min{unit}"), default=0), min(self.each(f"max{unit}"), default=math.inf)
 
     @functools.cached_property
@@ -87,7 +96,7 @@ class Case:
     def texts(self) -> list[Term]:
         """All that a string has to match, but for its length."""
         words = [terms.word(value) for value in self.joined("excluded") if isinstance(value, str)]
-        return self.joined("texts") + [terms.complement(terms.either(*words))] * bool(words)
+        return self.joined("texts") + ([terms.complement(terms.either(*words))] if words else [])
 
     @property
     def formats(self) -> list[Term]:
@@ -122,7 +131,7 @@ class Case:
 
     @functools.cached_property
     def keys(self) -> dict[str, None]:
-        """Those that it names, in the order in which they are written."""
+        """The keys that it lists or requires, in the order in which they are written."""
         return dict.fromkeys(self.joined("properties")) | self.required
 
     def member(self, key: str) -> Subschemas:
@@ -137,17 +146,21 @@ class Case:
         return [own[place] if place < len(own) else part.get("items", True) for part, own in prefixes]
 
     def needs(self, kind: str) -> Iterator[Subschemas]:
-        """What has to have a value, if the case is to have one of this type. The test is quick, and misses some."""
+        """Schemas that each need a value, if the case is to have one of this type. `[False]` is a contradiction.
+
+        It is a quick test, so a type that passes may still have no value.
+        """
         unit = {"string": "Length", "array": "Items", "object": "Properties"}.get(kind, "")
         least, most = self.counts(unit)
         (low, above), (high, below) = self.bounds
         if least > most or (kind in NUMBERS and (low > high or (low == high and (above or below)))):
             yield [False]
         elif kind == "object":
-            yield from [[False]] if len(self.required) > most else map(self.member, self.required)
+            yield [len(self.required) <= most]
+            yield from map(self.member, self.required)
         elif kind == "array":
             yield from map(self.item, range(min(least, self.prefix_length + 1)))
-        elif kind == "string":  # beside a pattern, a format may give way
+        elif kind == "string":  # a format that conflicts with a pattern is dropped, so it rules nothing out
             own = self.texts or self.formats
             yield [len(own) < 2 or not are_disjoint(*own)]
         elif kind in ("null", "boolean"):

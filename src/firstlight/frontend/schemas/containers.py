@@ -15,10 +15,12 @@ from firstlight.frontend.schemas.unions import Unions
 
 MOST_ITEMS = 10_000  # llguidance makes a rule for each that may come
 MOST_FORMS = 130  # of one array or object, which the parser follows side by side
-MOST_OVERLAPPING = 4  # patterns for keys
+MOST_OVERLAPPING = 4  # with more patterns for keys than this, a key that matches two is not offered
 
 
 class Context(Protocol):
+    """What these functions need of `lowering.py`, which they call back for items and members."""
+
     document: Document
     unions: Unions
     closes_objects: bool
@@ -118,6 +120,7 @@ def _regions(patterns: list[Term]) -> Iterator[tuple[tuple[Term, ...], list[Term
 
 
 def _value_under(case: Case, inside: tuple[Term, ...]) -> Subschemas:
+    """What is asked of the value under a key that matches these patterns, and no others."""
     found: list[Schema | bool] = []
     for part in case.parts:
         matching = [own for term, own in part.get("patternProperties", {}).items() if term in inside]

@@ -23,14 +23,14 @@ class Note(NamedTuple):
     path: str
     keyword: str
     reason: str
-    holds: bool  # the output still follows it, since it is held to less than the keyword allows
+    holds: bool  # the keyword was narrowed and not dropped, so each output still follows it
 
     def __str__(self) -> str:
         return f"{self.keyword} at {self.path} ({self.reason})"
 
 
 class Document:
-    """Schemas are told apart by identity, so all that it hands out stay alive with it."""
+    """Schemas are told apart by `id`, so it keeps alive each one that it hands out."""
 
     def __init__(self, root: Schema) -> None:
         self.root, self.notes = root, dict[Note, None]()
@@ -42,6 +42,7 @@ class Document:
         self._index(root, None, as_written=True)
 
     def _index(self, top: Any, parent: Any, as_written: bool) -> None:
+        """Records the parent of each object and list, for `path`, and the names that a `$ref` may use."""
         pending: list[tuple[Any, Any, Any]] = [(top, parent, None)]
         while pending:
             self.step()
@@ -56,6 +57,7 @@ class Document:
                     self._named.setdefault(lead + name.removesuffix("#"), value)
 
     def step(self) -> None:
+        """Called in each loop whose length the client chooses."""
         checkpoint()
         if time.thread_time() > self._deadline:
             raise SchemaError(f"it takes more than {limits.GRAMMAR_SECONDS} seconds to compile")
@@ -93,7 +95,7 @@ class Document:
         return found
 
     def read(self, schema: Schema) -> Schema:
-        """Its keywords, as `keywords.py` describes them."""
+        """The schema's keywords, as `keywords.py` describes them."""
         self.step()
         if id(schema) not in self._read:
             try:

@@ -75,7 +75,7 @@ SHAPES = {keyword: (fits, wanted) for keywords, fits, wanted in _SHAPES for keyw
 
 
 def type_of(value: Any) -> str:
-    """A scalar's."""
+    """A scalar's type, as one of `TYPES`."""
     if isinstance(value, (bool, str)) or value is None:
         return "null" if value is None else "string" if isinstance(value, str) else "boolean"
     return "fraction" if value % 1 else "integer"
@@ -84,13 +84,12 @@ def type_of(value: Any) -> str:
 @terms.cached_if_small
 def pattern_term(source: str) -> Term:
     if source.startswith(DECIMAL_START):
-        return terms.padded(terms.padded(regex_syntax.parse(source.removesuffix("$") + "$"), True), False)
+        source = source.removesuffix("$") + "$"
     return regex_syntax.searching(source)
 
 
 def _in_newest_draft(schema: Schema) -> Schema:
-    """Clients in typed languages send null for what they leave unset."""
-    own = {keyword: value for keyword, value in schema.items() if value is not None}
+    own = {keyword: value for keyword, value in schema.items() if value is not None}  # some clients send null for unset
     if isinstance(own.get("items"), list):
         own["prefixItems"], own["items"] = own["items"], own.get("additionalItems", True)
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
@@ -100,6 +99,7 @@ def _in_newest_draft(schema: Schema) -> Schema:
 
 
 def _exactly(value: list[Any] | Schema) -> Schema:
+    """A schema that only this array or object fits."""
     if isinstance(value, list):
         items = [{"const": item} for item in value]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(value)}

@@ -19,9 +19,9 @@ from firstlight.frontend.schemas.references import PREFIX, with_definitions
 from firstlight.frontend.schemas.unions import CycleError, Unions
 
 MOST_NESTING = 24  # a value that lies deeper waits in a queue, since a chain of references can outgrow Python's stack
-MOST_VIOLATIONS = 16  # the forms that are kept of one case with denials
-MOST_TRIES = 2000  # to find those
-LONGEST_INLINE = 200
+MOST_VIOLATIONS = 16  # the ways that are kept for one case to fail its denials
+MOST_TRIES = 2000  # in the search for those ways
+LONGEST_INLINE = 200  # a longer form becomes a definition, so that it is written once
 
 
 class Lowered(NamedTuple):
@@ -33,6 +33,7 @@ class _Lowering:
     def __init__(self, document: Document, closes_objects: bool) -> None:
         self.document, self.unions, self.closes_objects = document, Unions(document), closes_objects
         self._definitions: dict[str, Schema | bool] = {}
+        # For a case's array or object: the reference to it, and 1 if it has gaps.
         self._containers: dict[tuple[frozenset[int], str], tuple[Schema | None, int]] = {}
         self._shared: dict[str, Schema] = {}
         self._waiting: list[tuple[str, Case, str]] = []
@@ -61,11 +62,12 @@ class _Lowering:
         self.document.note(holder, keyword, reason, holds=True)
 
     def lower(self, schemas: Subschemas) -> Schema | None:
+        """None if no value fits. A case whose denials cannot be enforced is left out, if that leaves another."""
         union, start, options = self.unions.of(schemas), self._gaps, list[Schema]()
         if not union.is_whole:
             holder = next(own for own in schemas if isinstance(own, dict))
             self.narrowed(holder, "a combination of unions", "only some of its cases are offered")
-        skipped = []
+        skipped = []  # cases that may have values, for which no form was found
         for case in union.cases:
             before, self._tries = self._gaps, 0
             options += (forms := self._with_denials(case))
@@ -75,7 +77,7 @@ class _Lowering:
             for denial in written:
                 reason = "a branch that cannot be held to it is left out" if options else "no grammar can rule that out"
                 self.document.note(denial.holder, denial.keyword, reason, holds=bool(options))
-        if not options and self._gaps > start:
+        if not options and self._gaps > start:  # nothing is left, so the client's denials go unenforced
             for case in skipped:
                 derived = tuple(denial for denial in case.denials if self.document.is_derived(denial.holder))
                 options += self._with_denials(Case(case.parts, derived)) if derived != case.denials else []
@@ -136,9 +138,12 @@ class _Lowering:
         if "boolean" in kinds:
             allowed = list(filter(case.allows, [True, False]))
             found.append({"type": "boolean"} if len(allowed) == 2 else {"enum": allowed})
-        return [*filter(None, found), *[{"type": "null"}] * ("null" in kinds)]
+        if "null" in kinds:
+            found.append({"type": "null"})
+        return list(filter(None, found))
 
     def _reserve(self) -> str:
+        """The name of a new definition, which no value fits until it is filled in."""
         self._definitions[name := str(len(self._definitions))] = False
         return name
 
@@ -149,7 +154,7 @@ class _Lowering:
         return self._shared.get(text, form)
 
     def _container(self, case: Case, kind: str) -> Schema | None:
-        """Each is defined once, and named first, so that it may hold itself."""
+        """A reference to the case's array or object. It is named before it is defined, so that it may recurse."""
         if (key := (case.key, kind)) in self._containers:
             self._gaps += self._containers[key][1]
             return self._containers[key][0]

@@ -22,8 +22,8 @@ PARTLY_NEGATED |= {"minContains", "additionalProperties", "items", "unevaluatedP
 
 class Violations(NamedTuple):
     likely: list[Schema | bool]
-    contrived: list[Schema | bool]  # each adds a key that the case does not name, only to give it a wrong value
-    are_all: bool
+    contrived: list[Schema | bool]  # a last resort: each adds a key that the case does not name, with a wrong value
+    are_all: bool  # there is no other way to fail the schema
 
 
 def _of_scalars(document: Document, own: Schema) -> list[Schema | bool]:

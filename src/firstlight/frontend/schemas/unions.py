@@ -9,8 +9,8 @@ from firstlight.frontend.schemas.document import Document
 from firstlight.frontend.schemas.keywords import Schema
 
 COMBINING = {"allOf", "anyOf", "oneOf", "not", "unevaluatedProperties", "unevaluatedItems"}
-MOST_CASES = 128  # that several unions may multiply to, or that are compared in pairs
-MOST_DEPTH = 16  # to which values are looked into for a contradiction
+MOST_CASES = 128  # of a product of unions, and of a oneOf whose branches are compared in pairs
+MOST_DEPTH = 16  # of nested values, in the search for a contradiction
 
 
 class Union(NamedTuple):
@@ -34,6 +34,7 @@ class Unions:
         return self.product(map(self._open, schemas))
 
     def product(self, unions: Iterable[Union]) -> Union:
+        """Each way to take one case from every union."""
         cases, is_whole = [Case()], True
         for union in unions:
             most, forks = max(MOST_CASES, len(cases), len(union.cases)), min(len(cases), len(union.cases)) > 1
@@ -44,6 +45,7 @@ class Unions:
         return Union(cases, is_whole)
 
     def _open(self, schema: Schema | bool) -> Union:
+        """One schema's cases. While they are being found, its entry in `_opened` is None."""
         passed: set[int] = set()
         while isinstance(schema, dict):  # a chain of references may be longer than Python's stack
             own = self._document.read(schema)
@@ -54,7 +56,7 @@ class Unions:
             passed.add(id(own))
             schema = own["allOf"][0]
         if isinstance(schema, bool):
-            return Union([Case()] * schema)
+            return Union([Case()] if schema else [])
         if id(own) not in self._opened:
             self._opened[id(own)] = None
             try:
@@ -84,13 +86,14 @@ class Unions:
         return Union([self._with_unevaluated(case, own) for case in union.cases], union.is_whole)
 
     def _alone(self, branch: Union, place: int, own: Schema) -> Union:
+        """A branch of a `oneOf`, with all of the other branches denied."""
         self._document.step()
         rivals = (rival for at, rival in enumerate(own["oneOf"]) if at != place)
         denied = Case((), tuple(Denial(rival, own, "oneOf") for rival in rivals))
         return Union([case & denied for case in branch.cases], branch.is_whole)
 
     def _have_distinct_tags(self, branches: list[Union], outer: Case) -> bool:
-        """Whether each branch has constants of its own, or such under one key. It saves comparing each pair."""
+        """Whether constants tell the branches apart: their own values, or those under one required key."""
         cases = [case & outer for branch in branches for case in branch.cases]
         if not cases or not all(branch.is_whole for branch in branches):
             return False

@@ -37,6 +37,7 @@ def read_choice(body: ChatBody) -> Choice:
 
 
 def check_auto(choice: Choice, form: ToolFormat | None, is_enabled: bool) -> None:
+    """Refuses what the mode `auto` cannot serve."""
     if not is_enabled or form is None:
         fix = 'Use "required" or name a function, or start the server with --enable-auto-tool-choice.'
         raise RequestError(f'tool_choice "auto" is switched off. {fix}', "tool_choice")
