@@ -82,9 +82,10 @@ def test_a_scaled_embedding(family, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_router(tmp_path):
-    base = checkpoints.write_sparse(tmp_path / "base")
-    request, merged = adapted(base, tmp_path, target_modules=["q_proj"], target_parameters=["mlp.gate.weight"])
+@pytest.mark.parametrize(("name", "router"), [("", "mlp.gate"), ("mixtral", "gate"), ("granite4 mamba moe", "router")])
+def test_a_router(family, tmp_path, name, router):
+    base = family(name) if name else checkpoints.write_sparse(tmp_path / "base")
+    request, merged = adapted(base, tmp_path, target_modules=["q_proj"], target_parameters=[f"{router}.weight"])
     check(base, request, merged, EXACT, PROMPTS[:2], dtype="float32")
 
 

@@ -113,7 +113,7 @@ REFUSED = {
     "DoRA": (config(use_dora=True), "DoRA (use_dora)", "merge_and_unload"),
     "aLoRA": (config(alora_invocation_tokens=[5, 6]), "activated LoRA", "merge"),
     "PiSSA": (config(init_lora_weights="pissa_niter_4"), "pissa_niter_4", "path_initial_model_for_weight_conversion"),
-    "another method": (config(peft_type="IA3"), "peft_type is IA3", "merge"),
+    "another method": (config(peft_type="IA3"), "peft_type is 'IA3'", "merge"),
     "repeated layers": (config(layer_replication=[[0, 2], [1, 3]]), "layer_replication", "merge"),
     "whole modules": (
         both(config(modules_to_save=["norm"]), added({"base_model.model.model.norm.weight": torch.ones(192)})),

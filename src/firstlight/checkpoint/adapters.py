@@ -39,7 +39,7 @@ VARIANTS = {
 # The values of init_lora_weights that leave the base weights as they are.
 PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "nora", "mica")
 # Checkpoints' names for what transformers calls otherwise.
-RENAMED = {".block_sparse_moe.": ".mlp."} | {
+RENAMED = {".block_sparse_moe.": ".mlp.", ".router.layer": ".router"} | {
     f".shared_experts.w{number}": f".shared_experts.{name}_proj"
     for number, name in enumerate(("gate", "down", "up"), 1)
 }
@@ -156,7 +156,7 @@ def fetch_adapter(name: str, place: Place) -> Path:
 
 def _check_plain(config: Config) -> None:
     if (kind := config.get("peft_type", "LORA").upper()) != "LORA":
-        raise unsupported(f"Its peft_type is {kind:.60}, and firstlight runs only LORA.")
+        raise unsupported(f"Its peft_type is {kind!r:.60}, and firstlight runs only LORA.")
     for key, title in VARIANTS.items():
         if config.values.get(key):
             raise unsupported(f"It is {title} ({key}), and firstlight runs only plain LoRA.")
