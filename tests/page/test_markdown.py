@@ -60,6 +60,7 @@ BLOCKS = {
 INLINE = {
     "*a* __b__ ***c*** ~~d~~": "<em>a</em> <strong>b</strong> <em><strong>c</strong></em> <del>d</del>",
     "*a**b**c* **d *e***": "<em>a<strong>b</strong>c</em> <strong>d <em>e</em></strong>",
+    "$5 or **$10**, *$A* and `$B`": "$5 or <strong>$10</strong>, <em>$A</em> and <code>$B</code>",
     "**注意：**你好": "<strong>注意：</strong>你好",
     "`` a`b `` `*c*` \\*d\\*": "<code>a`b</code> <code>*c*</code> *d*",
     '[*a*](https://x.example/b_(c) "t")': '<a href="https://x.example/b_(c)"><em>a</em></a>',
@@ -72,6 +73,7 @@ UNCHANGED = [
     "snake_case_name, 2 * 3 * 4, 2*3*4, ~5 to ~6, ____ and **open",
     "a ` b, x[0](y) and C:\\Users",
     "\\(a_1 * b_2\\), \\[ \\{x\\} \\] and $$ *a* $$",
+    "$\\{1, 2\\}$, $|a|*|b|*|c|$ and $(x)_i + {y}_{j}$",
     "[a](JavaScript:x) [b](//x.example) [c](vbscript:x) [d](file:///x) [e](java\tscript:x)",
 ]
 UNFINISHED = {
@@ -91,7 +93,7 @@ PARTS += ["](https://x.example)"]
 # Each is repeated to half a million characters, alone and then followed by as much of its partner.
 ODD = [("*a ", "a* "), ("**a ", "a_ "), ("[", "]"), ("[](", ")"), ('[a](b "', " "), ("> ", "\n"), ("- ", "a")]
 ODD += [("\\(", "$"), ("`a``", "`"), (" ", "#"), ("|a", "\n|-"), ("https://a", ")"), ("<https://", ".")]
-ODD += [("- a\n  ", "\t"), ("# ", " #")]
+ODD += [("- a\n  ", "\t"), ("# ", " #"), ("$a ", " $")]
 
 
 @pytest.fixture

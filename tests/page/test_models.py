@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support import retrieval
+from support import checkpoints, retrieval
 from support.adapters import write_adapter
 from support.browser import PHONE, expect
 from support.scripted import scripted
@@ -36,6 +36,18 @@ def test_a_model_that_pools_shows_a_command_that_works(visit, tmp_path, labels, 
         reply = json.loads(subprocess.run(["sh", "-c", command], env=variables, capture_output=True, timeout=60).stdout)
     assert field in (reply.get("data") or reply["results"])[0]
     assert "secret" not in command
+
+
+def test_a_model_with_no_chat_template_shows_how_to_continue_a_text(visit, tiny_copy):
+    checkpoints.write_tokenizer(tiny_copy, template=None)
+    with scripted(tiny_copy) as server:
+        server.say(" east")
+        chat = visit(server.url)
+        expect(chat.page.get_by_role("heading", name="This is a model with no chat template")).to_be_visible()
+        expect(chat.box).to_be_hidden()
+        command = chat.page.locator("#use-command").text_content()
+        reply = subprocess.run(["sh", "-c", command], env={"PATH": os.environ["PATH"]}, capture_output=True, timeout=60)
+    assert json.loads(reply.stdout)["choices"][0]["text"] == " east"
 
 
 def test_adapters_can_be_chosen_as_they_come_and_go(visit, tiny, tmp_path, monkeypatch):

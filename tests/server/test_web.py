@@ -85,7 +85,7 @@ def test_about_has_the_plan_of_the_start_and_no_secret(server):
     reply = server.get("/about", headers=WITH_KEY)
     about, logged = reply.json(), plan_table(server.started.plan).splitlines()[1:]
     assert [" ".join(row).split() for row in about["plan"]] == [line.split() for line in logged]
-    expected = {"model": "m", "context": 512, "max_pictures": 0, "reasons": True, "pooling": None, "defaults": STEADY}
+    expected = {"model": "m", "context": 512, "max_pictures": 0, "reasons": True, "use": None, "defaults": STEADY}
     assert {name: about[name] for name in expected} == expected
     assert KEY not in reply.text
     assert TOKEN not in reply.text

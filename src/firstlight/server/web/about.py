@@ -6,7 +6,7 @@ from starlette.routing import Route
 
 from firstlight.config import limits
 from firstlight.config.chatting import chat_defaults
-from firstlight.config.pooling import Pooling
+from firstlight.frontend.intake import Intake
 from firstlight.server.replies import Json, json_response
 from firstlight.server.service import Service
 from firstlight.startup.plan import StartPlan
@@ -19,9 +19,12 @@ def _valid(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _pooling(pooling: Pooling) -> Json:
-    use = "rerank" if pooling.task == "classify" and pooling.width == 1 else pooling.task
-    return {"title": pooling.title, "use": use, "width": pooling.width}
+def _use(intake: Intake) -> Json | None:
+    """What the model is for, unless it chats."""
+    if pooling := intake.pooling:
+        kind = "rerank" if pooling.task == "classify" and pooling.width == 1 else pooling.task
+        return {"title": pooling.title, "kind": kind, "width": pooling.width}
+    return None if intake.template.source() else {"title": "a model with no chat template", "kind": "complete"}
 
 
 def route(service: Service, plan: StartPlan) -> Route:
@@ -41,7 +44,7 @@ def route(service: Service, plan: StartPlan) -> Route:
                 "max_request_bytes": limits.BODY_BYTES,
                 "reasons": intake.reply_format.reasoning is not None,
                 "defaults": chat_defaults(intake.defaults, settings),
-                "pooling": _pooling(intake.pooling) if intake.pooling else None,
+                "use": _use(intake),
             }
         )
 

@@ -7,6 +7,11 @@ const element = (id) => document.getElementById(id);
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 const USES = {
+  complete: {
+    purpose: () => "It continues a text",
+    path: "v1/completions",
+    body: { prompt: "The sun rises in the", max_tokens: 20 },
+  },
   embed: {
     purpose: ({ width }) => `It turns a text into a vector of ${width.toLocaleString("en")} numbers`,
     path: "v1/embeddings",
@@ -33,16 +38,16 @@ export function showPlan({ model, version, plan, notices }) {
   element("routes").hidden = hasKey(); // a link cannot carry the key
 }
 
-export function showUse({ model, pooling }) {
-  const { purpose, path, body } = USES[pooling.use];
+export function showUse({ model, use }) {
+  const { purpose, path, body } = USES[use.kind];
   const command = [
     `curl ${shellWord(new URL(path, location.href).href)}`,
     "-H 'Content-Type: application/json'",
     ...(hasKey() ? ['-H "Authorization: Bearer $VLLM_API_KEY"'] : []),
     `-d ${shellWord(JSON.stringify({ model, ...body }))}`,
   ];
-  element("use-title").textContent = `This is ${pooling.title}`;
-  element("use-purpose").textContent = `${purpose(pooling)}, and does not chat. Call it like this:`;
+  element("use-title").textContent = `This is ${use.title}`;
+  element("use-purpose").textContent = `${purpose(use)}, and does not chat. Call it like this:`;
   element("use-command").textContent = command.join(" \\\n  ");
   element("use").append(element("plan-section"));
   element("use").hidden = false;

@@ -6,11 +6,13 @@ const MAX_OPENERS = 24; // that wait for their closers, which bounds both the se
 // A browser's time to wrap a word of joined letters or piled accents grows with the square of its length.
 const LONGEST_WORD = 2048;
 const WORD_PIECE = new RegExp(`.{1,${LONGEST_WORD}}`, "gu");
-const TOKEN = /\\[!-/:-@[-`{-~\n]|`+|\*+|_+|~+|\$\$|!?\[|\]|<(?=https?:|mailto:)|\bhttps?:\/\//g;
+const TOKEN = /\\[!-/:-@[-`{-~\n]|`+|\*+|_+|~+|\$\$?|!?\[|\]|<(?=https?:|mailto:)|\bhttps?:\/\//g;
 const TARGET = /\( ?(?:<([^<>\n]*)>|((?:[^\s()]|\([^\s()]*\)){1,4096}))(?: "[^"\n]*")? ?\)/y;
 const UNFINISHED_TARGET = /\([^\s()]*$/y;
 const BRACKETED_ADDRESS = /<([^\s<>]+)>/y;
 const BARE_ADDRESS = /[^\s<>[\]"`\u3000-\u303f\uff00-\uffef]+/y;
+// No space just inside either dollar, and no letter or digit after the last, so "$5 or $10" is no formula.
+const DOLLAR_FORMULA = /\$(?!\s)[^$`\n]{1,500}(?<!\s)\$(?!\w)/y;
 const FORMULA_ENDS = { "\\(": "\\)", "\\[": "\\]", $$: "$$" };
 
 const isSpace = (character) => /\s/.test(character);
@@ -93,6 +95,7 @@ class Parser {
   /** The node for a token, or nothing if the token is plain text. */
   read(token, start) {
     if (token in FORMULA_ENDS) return this.formula(token, start);
+    if (token === "$") return this.dollarFormula(start);
     if (token[0] === "\\") return token[1];
     if (token[0] === "`") return this.code(token, start);
     if (token.endsWith("[")) return this.open(token);
@@ -110,6 +113,12 @@ class Parser {
     if (end < 0) return void this.missing.add(token);
     this.at = end + 2;
     return this.text.slice(start, this.at);
+  }
+
+  dollarFormula(start) {
+    const text = this.match(DOLLAR_FORMULA, start)?.[0] ?? "$";
+    this.at = start + text.length;
+    return text;
   }
 
   code(run, start) {

@@ -51,7 +51,7 @@ element("reload").addEventListener("click", () => location.reload());
 try {
   const about = await get("about");
   showPlan(about);
-  if (about.pooling) showUse(about);
+  if (about.use) showUse(about);
   else await startChat(about);
 } catch (error) {
   element("failure-text").textContent = error.message;
