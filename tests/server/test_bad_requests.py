@@ -24,6 +24,7 @@ BAD_FIELDS = [
     ({"prompt": ["x"] * 20, "n": 128}, "prompt"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"max_tokens": 10**30}, "max_tokens"),
+    ({"max_completion_tokens": 10**30}, "max_completion_tokens"),
     ({"temperature": 3}, "temperature"),
     ({"temperature": "nan"}, "temperature"),
     ({"top_p": 0}, "top_p"),

@@ -15,6 +15,7 @@ from firstlight import SamplingParams
 from firstlight.console import OnceLog, log
 from firstlight.engine.async_engine import OutputStream
 from firstlight.server import parsing
+from firstlight.server.openai import chat
 from support import checkpoints
 from support.chats import CHAT, COMPLETE, HELLO
 from support.fields import (
@@ -174,6 +175,16 @@ def test_an_unknown_setting_of_reasoning_is_logged(client):
     assert [call.args[1] for call in warn.call_args_list] == [
         "A request had the field 'reasoning.efort', which has no effect."
     ]
+
+
+@pytest.mark.slow
+def test_documents_that_the_template_leaves_out_are_logged(client, actor):
+    body = {"messages": HELLO, "max_tokens": 1, "documents": [{"text": "The sky is blue."}]}
+    with mock.patch.object(chat, "_once", OnceLog()), mock.patch.object(log, "warning") as warn:
+        client.post(CHAT, json=body)
+        warn.assert_not_called()
+        actor.post(CHAT, body)
+    assert "does not show" in warn.call_args.args[1]
 
 
 def test_n_predict_of_minus_one_fills_the_context(client):

@@ -78,5 +78,5 @@ def convert(fields: dict[str, Any], kind: type[Body]) -> Body:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
         field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
-        message = str(error).replace("`$.", "`").replace(" - at ", " at ")
+        message = re.sub(r"\.? - at ", " at ", str(error).replace("`$.", "`")).removesuffix(".")
         raise RequestError(f"{message:.500}.", field[1] if field else None) from error

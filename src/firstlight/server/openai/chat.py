@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator
 
+from firstlight.console import OnceLog
 from firstlight.engine.delta import Delta, Scored
 from firstlight.errors import RequestError
 from firstlight.frontend.messages import normalize
@@ -18,6 +19,7 @@ from firstlight.server.replies import Json, written
 from firstlight.server.service import Service
 
 FUNCTION, CUSTOM = ("function", "arguments"), ("custom", "input")  # a call's type, and the key of what it is given
+_once = OnceLog()
 
 
 class ChatCompletion(OpenAiExchange):
@@ -32,6 +34,8 @@ class ChatCompletion(OpenAiExchange):
         settled = {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
         params = body.sampling({"max_tokens": None} | service.intake.defaults, **settled)
         conversation = prepare(service, body, body.structure())
+        if body.documents and not body.chat_template and "documents" not in (service.intake.template.source() or ""):
+            _once.warn("A request had documents, which this chat template does not show. Put them in a message.")
         super().__init__(service, body, f"chatcmpl-{request_id}", [conversation.prompt], params, conversation.grammars)
         self.parser_config, self._shows_reasoning = conversation.parser_config, conversation.shows_reasoning
         markers = self.parser_config.special_tokens(self.tokenizer)

@@ -115,7 +115,8 @@ class OpenAiExchange(ABC):
     def _check(self, service: Service, body: GenerationBody) -> None:
         if (body.asked_tokens or 0) > service.intake.context and not self.cuts_max_tokens:
             limit = f"This model's maximum context length is {service.intake.context} tokens"
-            raise RequestError(f"{limit}, but max_tokens is {body.asked_tokens}.", "max_tokens")
+            name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+            raise RequestError(f"{limit}, but {name} is {body.asked_tokens}.", name)
         if body.priority and service.settings.scheduling_policy != "priority":
             raise RequestError("priority needs an engine started with --scheduling-policy priority.", "priority")
 
