@@ -6,7 +6,7 @@ import logging
 import pytest
 from openai.types.chat import ChatCompletion
 
-from firstlight.console import log
+from firstlight.console import OnceLog, log
 from firstlight.frontend.parsers.custom_input import CustomInput
 from support.chats import ARGUMENTS, CHAT, CLOCK, HELLO, WEATHER, WEATHER_SCHEMA, answer, completion, hermes
 from support.reply_formats import FAMILIES, TURN
@@ -83,9 +83,14 @@ def test_a_taught_model_ends_its_turn_after_its_calls(trusting, between):
         assert (len(choice["message"]["tool_calls"]), choice["finish_reason"]) == (calls, finish)
 
 
-def test_the_start_says_that_the_format_is_taught(trusting, actor):
-    notices = ["".join(server.started.intake.reply_format.notices) for server in (trusting, actor)]
-    assert ["taught one in its prompt" in own for own in notices] == [True, False]
+def test_the_log_says_once_that_a_format_is_taught(trusting, actor, logged, monkeypatch):
+    for server in (trusting, actor):
+        monkeypatch.setattr(server.started.intake.template, "_log", OnceLog())
+    counts = []
+    for server, tools in [(actor, [WEATHER]), (trusting, []), (trusting, [WEATHER]), (trusting, [CLOCK])]:
+        prompt(server, tools=tools)
+        counts.append(sum("taught one in its prompt" in line for line in logged()))
+    assert counts == [0, 0, 1, 1]
 
 
 def test_a_taught_call_is_held_to_its_schema_if_that_is_sound(trusting, logged):

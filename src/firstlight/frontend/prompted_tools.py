@@ -7,6 +7,10 @@ from firstlight.frontend.messages import Message
 from firstlight.frontend.parsers.formats import PROMPTED
 from firstlight.frontend.parsers.tool_format import ToolFormat
 
+PROMPTED_NOTICE = (
+    "The chat template shows no format of tool calls that firstlight knows, so the model is taught one in its prompt, "
+    "and each call is held to its tool's schema."
+)
 # A model that was never trained to call tools follows examples, where it ignores instructions. Without the
 # last one, SmolLM2-135M answers each result with the same call again.
 EXAMPLES = """When a function can answer the user, reply with only its call. Otherwise answer in plain text.

@@ -8,12 +8,14 @@ from typing import Any
 import jinja2
 
 from firstlight.checkpoint.files import read_json, read_text
+from firstlight.console import OnceLog
 from firstlight.errors import Cause, RequestError, StartError
 from firstlight.frontend import history, jinja
 from firstlight.frontend.builtin_templates import builtin_template
 from firstlight.frontend.messages import Message
+from firstlight.frontend.parsers.formats import PROMPTED
 from firstlight.frontend.parsers.tool_format import ToolFormat
-from firstlight.frontend.prompted_tools import describe_tools
+from firstlight.frontend.prompted_tools import PROMPTED_NOTICE, describe_tools
 from firstlight.frontend.template_needs import needs_of, unusual_variables
 from firstlight.frontend.tokenizer import Tokenizer
 
@@ -61,6 +63,7 @@ class ChatTemplate:
     ) -> None:
         self._sources = {"default": _given_template(override)} if override else _stored_templates(folder, tokenizer)
         self.notices: list[str] = []
+        self._log = OnceLog()
         if not self._sources and (builtin := builtin_template(folder, tokenizer, model_type)):
             self._sources, self.notices = {"default": builtin.source}, [builtin.notice]
         self._variables = tokenizer.special_tokens | defaults
@@ -102,6 +105,8 @@ class ChatTemplate:
         if calls_in_text:
             needs = dataclasses.replace(needs, tools="described", calls="in_text", results_in_user_turn=True)
         if tools and form and needs.tools == "described":
+            if form is PROMPTED:
+                self._log.warn(PROMPTED_NOTICE)
             messages, tools = describe_tools(messages, tools, form), None
         messages, tools = history.fit(source, needs, form, messages, tools)
         if continue_final_message:

@@ -152,10 +152,6 @@ FORCED_LIST = ToolFormat(JSON)  # a JSON list of calls, which a grammar can get 
 # For a model with no format that is known. The list is a spelling that SmolLM2-1.7B was trained on.
 _PROMPTED_LIST = ToolFormat(JSON, *_element("tool_call"), group=LIST)
 PROMPTED = ToolFormat(JSON, *_element("tool_call"), others=(_PROMPTED_LIST,), ends_reply=True)
-PROMPTED_NOTICE = (
-    "The chat template shows no format of tool calls that firstlight knows, so the model is taught one in its prompt, "
-    "and each call is held to its tool's schema."
-)
 
 
 @dataclass(frozen=True)
@@ -169,7 +165,7 @@ class ReplyFormat:
         return self.tools.turn_ends if self.tools else ()
 
     def or_prompted(self) -> "ReplyFormat":
-        return self if self.tools else replace(self, tools=PROMPTED, notices=(*self.notices, PROMPTED_NOTICE))
+        return self if self.tools else replace(self, tools=PROMPTED)
 
 
 def _shown(rows: dict[str, Row], template: str) -> str | None:
