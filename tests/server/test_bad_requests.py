@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from firstlight.config import limits
+from firstlight.errors import RequestError
 from firstlight.server.openai.protocol import ChatBody, CompletionBody
+from firstlight.server.parsing import decode
 from firstlight.server.posts import POSTS
 from support.chats import CHAT, COMPLETE, HELLO, WEATHER
 from support.fields import HONOURED
@@ -92,6 +94,14 @@ def test_no_field_of_any_route_gives_a_5xx(actor, path, fields):
     response = actor.post(path, base | fields)
     assert response.status_code < 500, response.text
     assert "InternalServerError" not in response.text
+
+
+@pytest.mark.parametrize("text", ["cut \ud83d", "\ud83d and a good many more words", "\ude00 and more"])
+def test_half_an_emoji_is_named(text):
+    with pytest.raises(RequestError, match="emoji is cut in two"):
+        decode(json.dumps({"prompt": text}).encode())
+    with pytest.raises(RequestError, match="truncated"):
+        decode(json.dumps({"prompt": "\U0001f600"}).encode()[:-1])
 
 
 def test_a_long_prompt_is_refused_with_both_numbers_unless_a_cut_is_asked_for(actor):

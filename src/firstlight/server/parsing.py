@@ -15,6 +15,7 @@ from firstlight.server.verdicts import EVERYWHERE
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 _once = OnceLog()
+_HALF_A_PAIR = re.compile(rb"\\ud[89ab]..(?!\\ud)", re.IGNORECASE)
 
 
 def _check_depth(content: Any) -> None:
@@ -37,7 +38,10 @@ def decode(content: bytes | bytearray) -> dict[str, Any]:
     except RecursionError:
         raise RequestError(f"The request is nested deeper than the limit of {limits.JSON_DEPTH} levels.") from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise RequestError(f"The request body is not valid JSON: {error}.") from error
+        cause = str(error)
+        if "surrogate" in cause or _HALF_A_PAIR.search(content[-12:]):  # near the end, msgspec calls it truncated
+            cause = "a string holds half of a UTF-16 surrogate pair, as when an emoji is cut in two"
+        raise RequestError(f"The request body is not valid JSON: {cause}.") from error
     finally:
         gc.enable()
     if not isinstance(decoded, dict):

@@ -123,11 +123,9 @@ def plan_rows(plan: StartPlan) -> list[tuple[str, str]]:
     sizes = (
         f"weights {size_text(usage.weights)}, KV cache {size_text(memory.cache_bytes)} ({memory.cache_tokens:,} tokens)"
     )
-    longest = (
-        ""
-        if plan.settings.max_model_len
-        else ", the longest that " + ("fits" if memory.context < model.network.positions else "the model has")
-    )
+    whole = "the model's files name" if model.pooling else "the model has"
+    longest = f", the longest that {'fits' if memory.context < model.network.positions else whole}"
+    length = f"{memory.context:,} tokens{'' if plan.settings.max_model_len else longest}"
     return [
         ("model", f"{plan.settings.model} ({', '.join(kinds)})"),
         *_pooling_rows(plan),
@@ -138,10 +136,7 @@ def plan_rows(plan: StartPlan) -> list[tuple[str, str]]:
         *_state_rows(plan),
         *_draft_rows(plan),
         *_adapter_rows(plan),
-        (
-            "context",
-            f"{memory.context:,} tokens{longest}; room for {memory.concurrency:,.1f} at once",
-        ),
+        ("context", f"{length}; room for {memory.concurrency:,.1f} at once"),
     ]
 
 

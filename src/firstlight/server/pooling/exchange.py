@@ -72,9 +72,3 @@ class PoolingExchange:
         usage = self.usage | {"completion_tokens": 0, "prompt_tokens_details": None}
         head = {"id": self.id, "object": "list", "created": int(time.time()), "model": self.model_name}
         return head | {"data": entries, "usage": usage}
-
-    def events(self, delta: Delta) -> Iterable[bytes]:
-        return ()
-
-    def last_events(self, error: Exception | None) -> Iterable[bytes]:
-        return ()
