@@ -112,4 +112,4 @@ def test_openai_agents(server, stream, route, monkeypatch):
             return result
 
     result = asyncio.run(run())
-    assert (["Lisbon" in city for city in asked], "23" in result.final_output) == ([True], True)
+    assert (asked, "23" in result.final_output) == (["Lisbon"], True)
