@@ -30,8 +30,8 @@ def _after_opener(lark: LarkBuilder, form: ToolFormat, tools: list[Tool], may_be
     call, blank = _any_call(lark, form, tools), BLANK if form.opener else ""
     if form.ends_reply:
         return f"{blank} {call} {blank} {lark.marker(form.closer)}"
-    if not form.group:
-        return f"{blank} {call} {lark.marker(form.closer) if form.syntax.needs_closer else ''}"
+    if not form.group:  # a last blank allows the token with which models end a call, such as `"}}\n`
+        return f"{blank} {call} {lark.marker(form.closer) if form.syntax.needs_closer else blank}"
     separator, end = (lark.marker(text.strip()) for text in (form.group.separator, form.group.end))
     start = lark.marker(form.bracket) if form.opener else ""  # with no opener, the bracket was the trigger
     between, before_end = (f'{separator} " "?', "") if separator else (BLANK, BLANK)
