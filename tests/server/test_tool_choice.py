@@ -143,6 +143,14 @@ def test_a_call_may_stand_in_for_a_structured_answer(trusting, sign, call):
         assert answer(trusting, **options) == {"content": text, "reasoning": "", "calls": [], "finish": "stop"}
 
 
+def test_a_model_that_may_call_or_answer_is_told_the_answers_schema(actor):
+    options = {"tools": [WEATHER], "guided_json": {"required": ["note"]}}
+    assert 'schema: {"required": ["note"]}' in prompt(actor, **options)
+    assert 'schema: {"type": "object"}' in prompt(actor, tools=[WEATHER], response_format={"type": "json_object"})
+    for other in ({"tools": None}, {"tool_choice": "none"}, {"tool_choice": "required"}):
+        assert "note" not in prompt(actor, **options | other)
+
+
 @pytest.mark.parametrize("mode", ["auto", "required"])
 def test_allowed_tools(actor, mode):
     options = {"tools": [WEATHER, CLOCK], "tool_choice": allowed(mode, "weather"), "reasoning_effort": "none"}

@@ -5,6 +5,7 @@ import json
 
 import anthropic
 import openai
+import pydantic
 import pytest
 
 from support.agents import strict_anthropic, strict_openai
@@ -113,3 +114,33 @@ def test_openai_agents(server, stream, route, monkeypatch):
 
     result = asyncio.run(run())
     assert (asked, "23" in result.final_output) == (["Lisbon"], True)
+
+
+@pytest.mark.parametrize("route", ["chat", "responses"])
+def test_an_agent_with_tools_and_an_output_type(server, stream, route, monkeypatch):
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    import agents
+
+    agents.set_tracing_disabled(True)
+
+    class Weather(pydantic.BaseModel):
+        city: str
+        celsius: float
+
+    @agents.function_tool
+    def get_weather(city: str) -> str:
+        """The current weather in a city"""
+        return RESULT
+
+    async def run():
+        async with strict_openai(server, kind=openai.AsyncOpenAI) as client:
+            model = (agents.OpenAIChatCompletionsModel if route == "chat" else agents.OpenAIResponsesModel)("m", client)
+            options = {"tools": [get_weather], "model_settings": agents.ModelSettings(temperature=0, max_tokens=80)}
+            agent = agents.Agent("Forecaster", model=model, output_type=Weather, **options)
+            if not stream:
+                return await agents.Runner.run(agent, QUESTION, max_turns=3)
+            result = agents.Runner.run_streamed(agent, QUESTION, max_turns=3)
+            assert [event async for event in result.stream_events()]
+            return result
+
+    assert asyncio.run(run()).final_output == Weather(city="Lisbon", celsius=23)

@@ -70,6 +70,10 @@ def answer_schema(schema: Any, structure: StructuredOutputsParams) -> dict[str, 
     return enforceable(schema, "structured_outputs", strict=structure.strict, closes_objects=closes)
 
 
+def given_schema(structure: StructuredOutputsParams) -> dict[str, Any] | str | None:
+    return {"type": "object"} if structure.json_object else structure.json
+
+
 def schema_grammar(structure: StructuredOutputsParams) -> str:
-    schema = answer_schema({"type": "object"} if structure.json_object else structure.json, structure)
+    schema = answer_schema(given_schema(structure), structure)
     return "start: " + json_rule(schema, spacing_of(structure))

@@ -48,7 +48,16 @@ def _instructions(definitions: list[Any], form: ToolFormat) -> str:
 
 
 def describe_tools(messages: list[Message], definitions: list[Any], form: ToolFormat) -> list[Message]:
-    text = _instructions(definitions, form)
+    return _in_system_message(messages, _instructions(definitions, form))
+
+
+def describe_answer(messages: list[Message], schema: dict[str, Any] | str) -> list[Message]:
+    """For a model that chooses between a call and JSON. Untold, it wants to write prose, cannot, and calls again."""
+    text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+    return _in_system_message(messages, f"When you answer the user, write only JSON that follows this schema: {text}")
+
+
+def _in_system_message(messages: list[Message], text: str) -> list[Message]:
     if messages[0]["role"] in ("system", "developer") and isinstance(messages[0]["content"], str):
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": f"You are a helpful assistant. {text}"}, *messages]

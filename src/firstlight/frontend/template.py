@@ -15,7 +15,7 @@ from firstlight.frontend.builtin_templates import builtin_template
 from firstlight.frontend.messages import Message
 from firstlight.frontend.parsers.formats import PROMPTED
 from firstlight.frontend.parsers.tool_format import ToolFormat
-from firstlight.frontend.prompted_tools import PROMPTED_NOTICE, describe_tools
+from firstlight.frontend.prompted_tools import PROMPTED_NOTICE, describe_answer, describe_tools
 from firstlight.frontend.template_needs import needs_of, unusual_variables
 from firstlight.frontend.tokenizer import Tokenizer
 
@@ -93,10 +93,12 @@ class ChatTemplate:
         source: str | None = None,
         form: ToolFormat | None = None,
         calls_in_text: bool = False,
+        answer_schema: dict[str, Any] | str | None = None,
     ) -> str:
         """`source` replaces the template, or names a stored one. `form` is that in which calls are read.
 
         With `calls_in_text`, the template sees nothing of tools, calls or results but text, and teaches no form.
+        `answer_schema` is shown to the model.
         """
         source = self.named(source) if source else (calls_in_text and self.source()) or self.source(bool(tools))
         if source is None:
@@ -108,6 +110,8 @@ class ChatTemplate:
             if form is PROMPTED:
                 self._log.warn(PROMPTED_NOTICE)
             messages, tools = describe_tools(messages, tools, form), None
+        if answer_schema is not None:
+            messages = describe_answer(messages, answer_schema)
         messages, tools = history.fit(source, needs, form, messages, tools)
         if continue_final_message:
             if add_generation_prompt:

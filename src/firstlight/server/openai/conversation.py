@@ -11,6 +11,7 @@ from firstlight.console import OnceLog
 from firstlight.errors import RequestError, StartError
 from firstlight.frontend.grammars.constraint import Grammars
 from firstlight.frontend.grammars.matcher import Grammar
+from firstlight.frontend.json_grammar import given_schema
 from firstlight.frontend.messages import normalize
 from firstlight.frontend.parsers import call_grammars, harmony
 from firstlight.frontend.parsers.formats import FORCED_LIST, HARMONY, PROMPTED, ReplyFormat, reply_format
@@ -75,7 +76,7 @@ def render_prompt(service: Service, body: ChatBody, limited: bool = True) -> Pro
         needs = needs_of(template or intake.template.source(with_tools=True) or "", with_tools=True)
         hidden = calls_in_text or needs.tools == "described" or service.settings.exclude_tools_when_tool_choice_none
         definitions = [] if hidden else definitions
-    continues = bool(body.continue_final_message)
+    structure, continues = body.structure() if definitions else None, bool(body.continue_final_message)
     return intake.chat_prompt(
         body.messages,
         bool(body.add_special_tokens),
@@ -89,6 +90,7 @@ def render_prompt(service: Service, body: ChatBody, limited: bool = True) -> Pro
         source=template,
         form=form.tools,
         calls_in_text=calls_in_text,
+        answer_schema=given_schema(structure) if structure and read_choice(body).mode == "auto" else None,
     )
 
 
