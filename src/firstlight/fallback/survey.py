@@ -20,7 +20,7 @@ from firstlight.fallback.quantization import prepare_quantization
 from firstlight.fallback.recipe import Recipe, Sizes
 from firstlight.fallback.state import cache_in, tensors_in
 from firstlight.ir.state import FULL
-from firstlight.models.layers.decoder import MAX_LAYERS
+from firstlight.models.layers.family import MAX_LAYERS
 from firstlight.models.model import TYPE_NAMES, Source
 
 TRIAL_TOKENS = 11  # no model has such a size, so an axis of this length is the one that grows

@@ -26,7 +26,7 @@ class _Entry(NamedTuple):
     key: bytes
 
 
-class Adapters:
+class AdapterRegistry:
     """It keeps the weights of `kept` adapters, and reads the others again when they are asked for.
 
     A request holds its own adapter, so nothing that happens here can reach it. Reading may take seconds, or download:

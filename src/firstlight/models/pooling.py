@@ -12,7 +12,7 @@ from firstlight.ir.activations import IDENTITY, Activation, Function
 from firstlight.ir.floats import Array
 from firstlight.ir.weights import Codes, Matrix, Vector
 from firstlight.models.layers.builder import Builder, Module
-from firstlight.models.layers.decoder import Decoder
+from firstlight.models.layers.family import Family
 from firstlight.models.layers.head import Apply, Dense, Head, HeadLayer, LayerNorm, dense, relu
 
 DENSE_FUNCTIONS: dict[str, Apply] = {"Identity": IDENTITY, "ReLU": relu}
@@ -25,7 +25,7 @@ def _fixed(values: Array) -> Matrix:
     return Matrix(values.shape[0], values.shape[1], lambda: Codes(values.astype(np.float32)))
 
 
-def _answer_head(network: Decoder, model: Module, answers: tuple[int, ...]) -> Head:
+def _answer_head(network: Family, model: Module, answers: tuple[int, ...]) -> Head:
     """Gives the logit for "yes" minus that for "no", or the logit of the one answer that is named."""
     weights = model.builder.weights
     if not network.generates:
@@ -61,7 +61,7 @@ def _saved_layer(source: Checkpoint, saved: SavedLayer, width: int) -> HeadLayer
 class PoolingHead:
     """The pooling modes, and the layers after them. Building it checks their tensors, and skips other heads'."""
 
-    def __init__(self, source: Checkpoint, pooler: Pooler, network: Decoder, builder: Builder) -> None:
+    def __init__(self, source: Checkpoint, pooler: Pooler, network: Family, builder: Builder) -> None:
         reply, model = pooler.reply, network.language_model(builder)
         self.layers: list[HeadLayer] = []
         self.modes, self.pools_instruction = pooler.modes, pooler.pools_instruction

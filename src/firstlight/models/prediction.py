@@ -9,7 +9,7 @@ from firstlight.ir.passes.pruning import prune_rows
 from firstlight.ir.program import Program
 from firstlight.ir.weights import Projection
 from firstlight.models.layers.builder import Builder
-from firstlight.models.layers.decoder import HIDDEN, Decoder
+from firstlight.models.layers.family import HIDDEN, Family
 from firstlight.models.layers.linear import product
 from firstlight.models.layers.sharding import Shard
 from firstlight.models.layers.tensor import Tensor
@@ -25,7 +25,7 @@ class PredictionLayer:
 
     tower = None
 
-    def __init__(self, network: Decoder, weights: Weights) -> None:
+    def __init__(self, network: Family, weights: Weights) -> None:
         builder = Builder(weights, rounds_to_fp8=weights.title is None)
         builder.rounds_head = True
         model = network.language_model(builder)

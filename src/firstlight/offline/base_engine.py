@@ -23,7 +23,7 @@ from firstlight.offline.prompts import PromptType, map_prompts, one_each, read_p
 from firstlight.offline.tokenizer import ScriptTokenizer
 from firstlight.startup.start import Started, start
 
-Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+AdapterChoice = LoRARequest | Sequence[LoRARequest | None] | None
 Priorities = int | Sequence[int] | None
 Kind = TypeVar("Kind", bound="BaseEngine")
 
@@ -64,7 +64,7 @@ def text_answers(
     ids: Sequence[str],
     prompts: Sequence[Prompt],
     params: SamplingParams | Sequence[SamplingParams],
-    lora_request: Adapters,
+    lora_request: AdapterChoice,
     priority: Priorities,
     streams: bool,
 ) -> list[Answer]:
@@ -89,7 +89,7 @@ def text_answers(
 
 
 def complete_job(
-    started: Started, job: Job[Any], ids: Sequence[str], lora_request: Adapters, priority: Priorities
+    started: Started, job: Job[Any], ids: Sequence[str], lora_request: AdapterChoice, priority: Priorities
 ) -> None:
     """Give the requests of a call that pools their ids, adapters and priorities."""
     adapters = one_each(lora_request, len(ids), "lora_request")

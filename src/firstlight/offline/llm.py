@@ -11,7 +11,14 @@ from firstlight.errors import RequestError
 from firstlight.frontend.pooling.tasks import require_generation
 from firstlight.frontend.request import Prompt
 from firstlight.offline.answer import Answer
-from firstlight.offline.base_engine import Adapters, Priorities, each_priority, start_with, text_answers, with_adapters
+from firstlight.offline.base_engine import (
+    AdapterChoice,
+    Priorities,
+    each_priority,
+    start_with,
+    text_answers,
+    with_adapters,
+)
 from firstlight.offline.engine_args import EngineArgs, given
 from firstlight.offline.metrics import Metric
 from firstlight.offline.outputs import BeamSearchOutput, RequestOutput, beam_sequence
@@ -53,7 +60,7 @@ class LLM(PoolingLLM):
         *,
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         use_tqdm: Bar = True,
-        lora_request: Adapters = None,
+        lora_request: AdapterChoice = None,
         priority: Priorities = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
@@ -78,7 +85,7 @@ class LLM(PoolingLLM):
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         use_tqdm: Bar = True,
-        lora_request: Adapters = None,
+        lora_request: AdapterChoice = None,
         chat_template: str | None = None,
         *,
         priority: Priorities = None,
@@ -116,7 +123,7 @@ class LLM(PoolingLLM):
         self,
         prompts: PromptType | Sequence[PromptType],
         params: BeamSearchParams,
-        lora_request: Adapters = None,
+        lora_request: AdapterChoice = None,
         use_tqdm: Bar = False,
         concurrency_limit: int | None = None,
         priority: Priorities = None,
@@ -149,7 +156,7 @@ class LLM(PoolingLLM):
         self,
         prompts: PromptType | Sequence[PromptType],
         sampling_params: Params = None,
-        lora_request: Adapters = None,
+        lora_request: AdapterChoice = None,
         priority: Priorities = None,
         use_tqdm: Bar = True,
         tokenization_kwargs: Mapping[str, Any] | None = None,
@@ -187,7 +194,7 @@ class LLM(PoolingLLM):
         return map_prompts(lambda item: read_prompt(self._intake, item, tokenization_kwargs), as_list(prompts))
 
     def _answers(
-        self, prompts: list[Prompt], params: Params, lora_request: Adapters, priority: Priorities
+        self, prompts: list[Prompt], params: Params, lora_request: AdapterChoice, priority: Priorities
     ) -> list[Answer]:
         ids = [str(next(self._ids)) for _ in prompts]
         params = self.get_default_sampling_params() if params is None else params

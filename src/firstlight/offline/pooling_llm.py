@@ -11,7 +11,7 @@ from firstlight.engine.delta import Delta
 from firstlight.frontend.request import Request
 from firstlight.offline import pooling
 from firstlight.offline.answer import Answer
-from firstlight.offline.base_engine import Adapters, complete_job
+from firstlight.offline.base_engine import AdapterChoice, complete_job
 from firstlight.offline.llm_engine import LLMEngine
 from firstlight.offline.pooling import Job, Keywords, Params
 from firstlight.offline.pooling_outputs import (
@@ -55,7 +55,7 @@ class PoolingLLM:
         *,
         use_tqdm: Bar = True,
         pooling_params: Params = None,
-        lora_request: Adapters = None,
+        lora_request: AdapterChoice = None,
         tokenization_kwargs: Keywords = None,
         truncate_prompt_tokens: int | None = None,
     ) -> list[EmbeddingRequestOutput]:
@@ -69,7 +69,7 @@ class PoolingLLM:
         *,
         use_tqdm: Bar = True,
         pooling_params: Params = None,
-        lora_request: Adapters = None,
+        lora_request: AdapterChoice = None,
         tokenization_kwargs: Keywords = None,
     ) -> list[ClassificationRequestOutput]:
         """The probability of each label for each prompt, in `outputs.probs`."""
@@ -84,7 +84,7 @@ class PoolingLLM:
         *,
         use_tqdm: Bar = True,
         pooling_params: PoolingParams | None = None,
-        lora_request: Adapters = None,
+        lora_request: AdapterChoice = None,
         tokenization_kwargs: Keywords = None,
         chat_template: str | None = None,
         truncate_prompt_tokens: int | None = None,
@@ -100,7 +100,7 @@ class PoolingLLM:
         pooling_params: Params = None,
         *,
         use_tqdm: Bar = True,
-        lora_request: Adapters = None,
+        lora_request: AdapterChoice = None,
         pooling_task: str | None = None,
         tokenization_kwargs: Keywords = None,
         truncate_prompt_tokens: int | None = None,
@@ -110,7 +110,7 @@ class PoolingLLM:
         job = pooling.encode(self._intake, prompts, pooling_params, keywords, pooling_task)
         return self._pool(job, lora_request, use_tqdm)
 
-    def _pool(self, job: Job[Output], lora_request: Adapters, use_tqdm: Bar) -> list[Output]:
+    def _pool(self, job: Job[Output], lora_request: AdapterChoice, use_tqdm: Bar) -> list[Output]:
         complete_job(self._started, job, [str(next(self._ids)) for _ in job.requests], lora_request, None)
         return job.finish(delta for (delta,) in self._finish(job.requests, use_tqdm))
 

@@ -7,7 +7,7 @@ import numpy as np
 from firstlight.checkpoint import pooler
 from firstlight.ir.batch import Batch, Result
 from firstlight.ir.floats import Array
-from firstlight.models.layers.decoder import HIDDEN
+from firstlight.models.layers.family import HIDDEN
 from firstlight.models.layers.positions import POSITIONS, LearnedPositions
 from firstlight.models.pooling import PoolingHead
 

@@ -10,7 +10,7 @@ from firstlight.config import limits
 from firstlight.config.settings import Settings
 from firstlight.engine.async_engine import AsyncEngine, OutputStream
 from firstlight.errors import RequestError
-from firstlight.frontend.adapters import Adapters
+from firstlight.frontend.adapters import AdapterRegistry
 from firstlight.frontend.intake import Intake
 from firstlight.ir.adapters import Adapter
 from firstlight.server.ledger import Ledger
@@ -19,10 +19,10 @@ from firstlight.server.offload import Offload
 
 class Service:
     def __init__(
-        self, settings: Settings, intake: Intake, async_engine: AsyncEngine, adapters: Adapters | None = None
+        self, settings: Settings, intake: Intake, async_engine: AsyncEngine, adapters: AdapterRegistry | None = None
     ) -> None:
         self.settings, self.intake, self.async_engine = settings, intake, async_engine
-        self.adapters = adapters or Adapters()
+        self.adapters = adapters or AdapterRegistry()
         self.model_name = settings.model_names[0]
         self.started = int(time.time())
         self.offload = Offload()

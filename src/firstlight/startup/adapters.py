@@ -7,7 +7,7 @@ from firstlight.checkpoint.adapters import TEMPLATE, SavedAdapter
 from firstlight.config.lora import LoRARequest
 from firstlight.console import log
 from firstlight.errors import StartError
-from firstlight.frontend.adapters import Adapters
+from firstlight.frontend.adapters import AdapterRegistry
 from firstlight.ir.adapters import Adapter
 from firstlight.models.adapting import AdapterTargets
 
@@ -41,9 +41,9 @@ def load_adapters(
     find: Find,
     listed: dict[LoRARequest, SavedAdapter],
     chat_template: str | None,
-) -> Adapters:
+) -> AdapterRegistry:
     if targets is None:
-        return Adapters()
+        return AdapterRegistry()
 
     def read(request: LoRARequest, saved: SavedAdapter | None = None) -> Adapter:
         with naming(request):
@@ -63,7 +63,7 @@ def load_adapters(
             log.warning("%s", notice)
         return adapter
 
-    adapters = Adapters(read, targets.limits.kept)
+    adapters = AdapterRegistry(read, targets.limits.kept)
     for request, saved in listed.items():
         adapters.put(request, read(request, saved))
     return adapters

@@ -6,7 +6,7 @@ import math
 from firstlight.checkpoint.config import Config
 from firstlight.config.settings import Settings
 from firstlight.errors import Cause, StartError
-from firstlight.models.layers.decoder import Decoder
+from firstlight.models.layers.family import Family
 from firstlight.models.served import Description
 
 # Qwen3's config adds 8,192 positions for the reply to those that it was trained on, and YaRN scales the latter.
@@ -33,7 +33,7 @@ def check_context(settings: Settings, network: Description) -> list[str]:
     if wanted <= positions:
         return []
     message = f"--max-model-len is {wanted:,}, but this model has only {positions:,} positions."
-    if isinstance(network, Decoder) and not network.has_rope:
+    if isinstance(network, Family) and not network.has_rope:
         raise StartError(Cause.MAX_MODEL_LEN_TOO_LARGE, message, f"pass --max-model-len {positions}, or drop the flag")
     if settings.allow_long_max_model_len:
         return [f"{message} Expect poor output beyond them."]

@@ -7,7 +7,7 @@ from functools import partial
 from firstlight.config.settings import Settings
 from firstlight.console import log, size_text, start_logging
 from firstlight.engine.core import Engine
-from firstlight.frontend.adapters import Adapters
+from firstlight.frontend.adapters import AdapterRegistry
 from firstlight.frontend.intake import Intake
 from firstlight.startup import ranks
 from firstlight.startup.adapters import check_adapters, load_adapters
@@ -25,7 +25,7 @@ class Started:
     plan: StartPlan
     intake: Intake
     engines: list[Engine]  # one a replica
-    adapters: Adapters = field(default_factory=Adapters)
+    adapters: AdapterRegistry = field(default_factory=AdapterRegistry)
 
 
 def _size_cache(plan: StartPlan, replicas: list[Workers]) -> StartPlan:

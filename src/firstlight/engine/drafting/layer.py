@@ -10,7 +10,7 @@ from firstlight.ir.batch import Picture
 from firstlight.ir.floats import Array
 from firstlight.ir.state import FULL
 from firstlight.ir.weights import Matrix
-from firstlight.models.layers.decoder import HIDDEN
+from firstlight.models.layers.family import HIDDEN
 from firstlight.models.prediction import EMBEDDED
 from firstlight.runner.batching import BatchBuilder
 from firstlight.runner.runner import Runner

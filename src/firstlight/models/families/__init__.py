@@ -5,7 +5,7 @@ import re
 
 from firstlight.checkpoint.config import Config
 from firstlight.errors import Cause, StartError
-from firstlight.models.layers.decoder import Decoder
+from firstlight.models.layers.family import Family
 
 # A file, and its architectures with their model_type. A config that names no architecture is found by the latter.
 FAMILIES = [
@@ -69,10 +69,10 @@ def architecture_title(config: Config) -> str:
     return ", ".join(named) or config.get("model_type", "") or "not named in its config.json"
 
 
-def read_network(config: Config) -> Decoder:
+def read_network(config: Config) -> Family:
     if (architecture := _architecture(config)) is None:
         message = f"firstlight has no file for this model's architecture: {architecture_title(config)}."
         fixes = "drop --model-impl, so that transformers runs it", f"or choose one of these: {', '.join(_FILES)}"
         raise StartError(Cause.ARCHITECTURE_UNSUPPORTED, message, *fixes)
-    network: Decoder = importlib.import_module(f"{__name__}.{_FILES[architecture]}").Network(architecture, config)
+    network: Family = importlib.import_module(f"{__name__}.{_FILES[architecture]}").Network(architecture, config)
     return network

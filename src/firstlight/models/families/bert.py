@@ -7,7 +7,7 @@ from firstlight.ir.state import KvCache
 from firstlight.ir.weights import Matrix
 from firstlight.models.layers.attention import attend, read_heads, write_cache
 from firstlight.models.layers.builder import Builder, Module
-from firstlight.models.layers.decoder import Decoder
+from firstlight.models.layers.family import Family
 from firstlight.models.layers.feed_forward import read_function
 from firstlight.models.layers.head import Head, dense
 from firstlight.models.layers.linear import embedding, linear
@@ -18,7 +18,7 @@ from firstlight.models.layers.tensor import Tensor
 PREFIXES = ("", "bert", "roberta", "distilbert")
 
 
-class Network(Decoder):
+class Network(Family):
     defaults = {"type_vocab_size": 2, "max_position_embeddings": 512}
     generates = has_rope = False
     has_types = True

@@ -7,7 +7,7 @@ from firstlight.checkpoint.config import Config
 from firstlight.ir.activations import Activation
 from firstlight.models.layers.attention import rotate
 from firstlight.models.layers.builder import Builder, Module
-from firstlight.models.layers.decoder import Decoder
+from firstlight.models.layers.family import Family
 from firstlight.models.layers.feed_forward import gated_mlp, read_function
 from firstlight.models.layers.latent import (
     absorbed,
@@ -32,7 +32,7 @@ DEFAULTS = {"GlmMoeDsaForCausalLM": GLM}
 DEFAULTS |= {"Glm4MoeLiteForCausalLM": GLM | {"routed_scaling_factor": 1.8, "first_k_dense_replace": 1}}
 
 
-class Network(Decoder):
+class Network(Family):
     skipped = ("vision_tower", "mm_projector", "model.vision_tower", "model.mm_projector")  # Kimi K2.5's
 
     def __init__(self, architecture: str, whole: Config) -> None:

@@ -12,7 +12,7 @@ from firstlight.ir.floats import Array
 from firstlight.ir.state import LatentCache
 from firstlight.models.layers.attention import rotate
 from firstlight.models.layers.builder import Builder, Module
-from firstlight.models.layers.decoder import SLIDING, Decoder
+from firstlight.models.layers.family import SLIDING, Family
 from firstlight.models.layers.feed_forward import GATED, NUMBERED
 from firstlight.models.layers.grouped import grouped_linear
 from firstlight.models.layers.latent import attend_to_latents, choose, compress, read_chosen, read_size, write_latent
@@ -52,7 +52,7 @@ class _Behind(Rotary):
         return super().table(positions - self.tokens)
 
 
-class Network(Decoder):
+class Network(Family):
     defaults: dict[str, Any] = {
         "head_dim": 512, "sliding_window": 128, "o_groups": 8, "o_lora_rank": 1024, "q_lora_rank": 1024,
         "index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "max_position_embeddings": 1 << 20,

@@ -5,14 +5,14 @@ import math
 from firstlight.checkpoint.config import Config
 from firstlight.models.layers.attention import attend, read_heads, rotate, write_cache
 from firstlight.models.layers.builder import Module
-from firstlight.models.layers.decoder import GLOBAL, SLIDING, Decoder
+from firstlight.models.layers.family import GLOBAL, SLIDING, Family
 from firstlight.models.layers.feed_forward import gated_mlp, read_function
 from firstlight.models.layers.linear import linear
 from firstlight.models.layers.rotary import read_rotary
 from firstlight.models.layers.tensor import Tensor, softcap
 
 
-class Network(Decoder):
+class Network(Family):
     defaults = {
         "vocab_size": 262208,
         "num_attention_heads": 8,

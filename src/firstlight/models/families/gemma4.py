@@ -7,7 +7,7 @@ from firstlight.ir.activations import Activation
 from firstlight.ir.state import KvCache
 from firstlight.models.layers.attention import attend, read_heads, rotate, write_cache
 from firstlight.models.layers.builder import Module
-from firstlight.models.layers.decoder import GLOBAL, SLIDING, Decoder
+from firstlight.models.layers.family import GLOBAL, SLIDING, Family
 from firstlight.models.layers.feed_forward import Mixture, experts, gated_mlp, read_function, read_mixture, route
 from firstlight.models.layers.linear import embedding, linear
 from firstlight.models.layers.rotary import read_rotary
@@ -20,7 +20,7 @@ ROPES = {
 }
 
 
-class Network(Decoder):
+class Network(Family):
     defaults = {"head_dim": 256, "max_position_embeddings": 131072, "sliding_window": 512, "tie_word_embeddings": True}
     skipped = ("model.vision_tower", "model.embed_vision", "model.audio_tower", "model.embed_audio")
 

@@ -4,7 +4,7 @@ from firstlight.checkpoint.config import Config
 from firstlight.ir.activations import Activation
 from firstlight.models.families import llama
 from firstlight.models.layers.builder import Module
-from firstlight.models.layers.decoder import MAX_LAYERS
+from firstlight.models.layers.family import MAX_LAYERS
 from firstlight.models.layers.rotary import Rotary, read_rotary
 from firstlight.models.layers.sparse_block import read_sparse_block, sparse_block
 from firstlight.models.layers.tensor import Tensor

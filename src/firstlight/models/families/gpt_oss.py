@@ -6,7 +6,7 @@ from firstlight.checkpoint.config import Config
 from firstlight.ir.activations import Activation, Function
 from firstlight.models.layers.attention import attend, read_heads, rotate, write_cache
 from firstlight.models.layers.builder import Module
-from firstlight.models.layers.decoder import SLIDING, Decoder
+from firstlight.models.layers.family import SLIDING, Family
 from firstlight.models.layers.feed_forward import experts, read_mixture, route
 from firstlight.models.layers.linear import linear
 from firstlight.models.layers.rotary import read_rotary
@@ -15,7 +15,7 @@ from firstlight.models.layers.tensor import Tensor
 YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
-class Network(Decoder):
+class Network(Family):
     defaults = {"head_dim": 64, "sliding_window": 128, "rms_norm_eps": 1e-5, "max_position_embeddings": 131072}
 
     def __init__(self, architecture: str, whole: Config) -> None:

@@ -6,7 +6,7 @@ from firstlight.checkpoint.config import Config
 from firstlight.ir.activations import Activation, Function
 from firstlight.models.layers.attention import attend, read_heads, rotate, write_cache
 from firstlight.models.layers.builder import Module
-from firstlight.models.layers.decoder import GLOBAL, Decoder
+from firstlight.models.layers.family import GLOBAL, Family
 from firstlight.models.layers.feed_forward import Mixture, experts, gated_mlp, read_function, read_mixture, route
 from firstlight.models.layers.linear import linear, linears
 from firstlight.models.layers.mamba import Mamba, mamba, read_mamba_heads, require_unlimited_steps
@@ -18,7 +18,7 @@ IS_MAMBA = {"mamba": True, "linear_attention": True, "attention": False, GLOBAL:
 MAMBA_DEFAULTS = {"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256}
 
 
-class Network(Decoder):
+class Network(Family):
     def __init__(self, architecture: str, whole: Config) -> None:
         super().__init__(architecture, whole)
         config, self.is_hybrid = self.config, architecture == "GraniteMoeHybridForCausalLM"

@@ -6,7 +6,7 @@ from firstlight.checkpoint.config import Config
 from firstlight.ir.activations import Activation, Function
 from firstlight.models.layers.attention import attend, read_heads, rotate, write_cache
 from firstlight.models.layers.builder import Module
-from firstlight.models.layers.decoder import GLOBAL, Decoder
+from firstlight.models.layers.family import GLOBAL, Family
 from firstlight.models.layers.feed_forward import NUMBERED, Mixture, Routing, experts, gated_mlp, read_mixture, route
 from firstlight.models.layers.linear import linear, linears
 from firstlight.models.layers.recurrent import convolve
@@ -17,7 +17,7 @@ from firstlight.models.layers.tensor import Tensor
 CONVOLUTION = "conv"
 
 
-class Network(Decoder):
+class Network(Family):
     defaults = {"num_key_value_heads": 8, "max_position_embeddings": 128000, "tie_word_embeddings": True}
 
     def __init__(self, architecture: str, whole: Config) -> None:

@@ -4,14 +4,14 @@ from firstlight.checkpoint.config import Config
 from firstlight.ir.state import FULL
 from firstlight.models.layers.attention import attend, read_heads, rotate, write_cache
 from firstlight.models.layers.builder import Module
-from firstlight.models.layers.decoder import SLIDING, Decoder
+from firstlight.models.layers.family import SLIDING, Family
 from firstlight.models.layers.feed_forward import gated_mlp, read_function
 from firstlight.models.layers.linear import linear
 from firstlight.models.layers.rotary import Rotary, read_rotary
 from firstlight.models.layers.tensor import Tensor
 
 
-class Network(Decoder):
+class Network(Family):
     def __init__(self, architecture: str, whole: Config) -> None:
         super().__init__(architecture, whole)
         config, is_qwen2 = self.config, architecture == "Qwen2ForCausalLM"

@@ -6,7 +6,7 @@ from firstlight.checkpoint.config import Config
 from firstlight.ir.activations import Activation, Function
 from firstlight.models.families import mixtral
 from firstlight.models.layers.builder import Module
-from firstlight.models.layers.decoder import MAX_LAYERS
+from firstlight.models.layers.family import MAX_LAYERS
 from firstlight.models.layers.feed_forward import Routing, route
 from firstlight.models.layers.norm import norm_across_heads
 from firstlight.models.layers.rotary import Rotary, read_rotary

@@ -7,7 +7,7 @@ from firstlight.ir.state import FULL, KvCache
 from firstlight.ir.weights import Vector
 from firstlight.models.layers.attention import attend, read_heads, rotate, write_cache
 from firstlight.models.layers.builder import Builder, Module
-from firstlight.models.layers.decoder import GLOBAL, SLIDING, Decoder
+from firstlight.models.layers.family import GLOBAL, SLIDING, Family
 from firstlight.models.layers.feed_forward import read_function
 from firstlight.models.layers.head import Head, LayerNorm, dense
 from firstlight.models.layers.linear import embedding, linear, linears
@@ -18,7 +18,7 @@ from firstlight.models.layers.tensor import Tensor
 THETAS = {GLOBAL: ("global_rope_theta", 160000), SLIDING: ("local_rope_theta", 10000)}
 
 
-class Network(Decoder):
+class Network(Family):
     defaults = {"max_position_embeddings": 8192, "local_attention": 128}
     generates = False
     other_heads = ("head", "decoder", "classifier")

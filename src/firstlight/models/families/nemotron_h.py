@@ -6,7 +6,7 @@ from firstlight.checkpoint.config import Config
 from firstlight.ir.activations import Activation
 from firstlight.models.layers.attention import attend, read_heads, write_cache
 from firstlight.models.layers.builder import Builder, Module
-from firstlight.models.layers.decoder import GLOBAL, Decoder
+from firstlight.models.layers.family import GLOBAL, Family
 from firstlight.models.layers.feed_forward import UNGATED, plain_mlp, read_function
 from firstlight.models.layers.linear import embedding, linear
 from firstlight.models.layers.mamba import Mamba, mamba, read_mamba_heads, require_unlimited_steps
@@ -20,7 +20,7 @@ NAMED_KINDS |= {"mlp": MLP, "moe": EXPERTS}
 ALIASES = {"n_groups": "mamba_n_groups", "conv_kernel": "mamba_d_conv", "use_conv_bias": "mamba_conv_bias"}
 
 
-class Network(Decoder):
+class Network(Family):
     defaults = {"num_key_value_heads": 8, "max_position_embeddings": 4096}
     defaults |= {"mamba_num_heads": 128, "n_groups": 8, "ssm_state_size": 128}
     skipped = ("mtp",)  # the multi-token-prediction layers

@@ -4,7 +4,7 @@ from firstlight.checkpoint.config import Config
 from firstlight.ir.state import FULL
 from firstlight.models.layers.attention import attend, read_heads, rotate, write_cache
 from firstlight.models.layers.builder import Module
-from firstlight.models.layers.decoder import Decoder
+from firstlight.models.layers.family import Family
 from firstlight.models.layers.feed_forward import read_function
 from firstlight.models.layers.linear import linear, linears
 from firstlight.models.layers.rotary import read_longrope, read_rotary
@@ -14,7 +14,7 @@ from firstlight.models.layers.tensor import Tensor
 LONGROPE = ("longrope", "su", "yarn")  # this family's first configs had the latter two names for it
 
 
-class Network(Decoder):
+class Network(Family):
     defaults = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
 
     def __init__(self, architecture: str, whole: Config) -> None:

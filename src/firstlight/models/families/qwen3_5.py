@@ -8,7 +8,7 @@ from firstlight.checkpoint.config import Config
 from firstlight.ir.activations import Activation
 from firstlight.models.layers.attention import attend, read_heads, rotate, write_cache
 from firstlight.models.layers.builder import Module
-from firstlight.models.layers.decoder import Decoder
+from firstlight.models.layers.family import Family
 from firstlight.models.layers.feed_forward import (
     GATED,
     Mixture,
@@ -39,7 +39,7 @@ FIXED: dict[str, tuple[object, ...]] = {
 }
 
 
-class Network(Decoder):
+class Network(Family):
     defaults = {"head_dim": 256, "max_position_embeddings": 32768, "shared_expert_intermediate_size": 512}
     skipped: tuple[str, ...] = ("mtp",)  # the multi-token-prediction layer, unless `predict` runs it
     prediction_mark = "mtp.fc.weight"

@@ -26,7 +26,7 @@ SLIDING, GLOBAL = "sliding_attention", "full_attention"
 PREFIXES = ("model", "model.language_model", "language_model.model")
 
 
-class Decoder(ABC):
+class Family(ABC):
     """A family. Making one reads only the config; `forward` runs once for each rank, and emits its ops."""
 
     defaults: Mapping[str, Any] = {}  # for the keys that a config leaves out
