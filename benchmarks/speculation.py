@@ -12,9 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from firstlight import LLM, SamplingParams
+from firstlight.checkpoint.hub import SMALL_FILES, WEIGHT_FILES, Hub
 
 CODE = '''def summarize(orders):
     """Total each customer's orders, largest first."""
@@ -53,7 +52,7 @@ SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7
 
 def spoiled(draft: str, folder: Path) -> Path:
     """A copy that costs as much and guesses nonsense, because its norms are given a huge epsilon."""
-    source = draft if Path(draft).is_dir() else snapshot_download(draft, allow_patterns=["*.json", "*.safetensors"])
+    source = draft if Path(draft).is_dir() else Hub(draft, None, None, None).fetch(SMALL_FILES + WEIGHT_FILES)
     shutil.copytree(source, folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 1e4}))

@@ -47,11 +47,9 @@ def family(tmp_path_factory):
 
 
 def _downloaded(repository):
-    from pathlib import Path
+    from firstlight.checkpoint.hub import SMALL_FILES, WEIGHT_FILES, Hub
 
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.jinja", "*.safetensors"]))
+    return Hub(repository, None, None, None).fetch(SMALL_FILES + WEIGHT_FILES)
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, normalizers
 
+from firstlight.checkpoint.hub import Hub
 from firstlight.config.pooling import Pooling
 from firstlight.config.resolve import resolve
 from firstlight.errors import EngineError, RequestError
@@ -216,10 +217,9 @@ def test_a_cut_document_has_the_tokens_of_qwens_own_recipe(tmp_path, smol):
     "name", ["sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "answerdotai/ModernBERT-base"]
 )
 def test_the_tokenizers_of_xlm_roberta_and_modernbert(tmp_path, name):
-    from huggingface_hub import snapshot_download
     from transformers import AutoTokenizer
 
-    source = snapshot_download(name, allow_patterns=["config.json", "tokenizer*.json", "special_tokens_map.json"])
+    source = str(Hub(name, None, None, None).fetch(["config.json", "tokenizer*.json", "special_tokens_map.json"]))
     reference = AutoTokenizer.from_pretrained(source)
     folder = write_encoder(tmp_path, "bert", vocab_size=len(reference), hidden_size=32, num_attention_heads=1)
     intake = started(model=folder, tokenizer=source, max_model_len=64).intake

@@ -34,6 +34,8 @@ def mirror(files):
                 if "/absent" in path
                 else (403, {"X-Error-Code": "GatedRepo"}, b"")
             )
+        if f"/tree/{COMMIT}" in path:  # some mirrors list a branch, and no commit
+            return 404, {}, b""
         if "/tree/" in path:
             listing = [{"type": "file", "path": name, "size": len(body), "oid": COMMIT} for name, body in files.items()]
             return 200, {}, json.dumps(listing).encode()
@@ -59,6 +61,8 @@ def test_a_mirror_and_then_the_cache(files, tmp_path):
         refused = run("serve", "owner/tiny", "--port", "0", "--max-model-len", "9999", env=variables)
         assert "error[max-model-len-too-large]" in refused.stderr
         assert not any(path.endswith(".safetensors") for path in asked)
+        refused = run("serve", "owner/tiny", "--port", "0", env=variables | {"HF_HUB_OFFLINE": "1"})
+        assert "is not whole in the cache" in refused.stderr
         with serving("owner/tiny", env=variables) as server:
             assert answers(server)
         asked.clear()
@@ -130,6 +134,16 @@ def test_what_cannot_be_downloaded(files, tmp_path, model, offline, cause):
     with mirror(files) as (url, _):
         result = run("serve", model, "--port", "0", env=environment(tmp_path, HF_ENDPOINT=url, HF_HUB_OFFLINE=offline))
     assert f"error[{cause}]: {model} " in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kept", "missing"), [("", "config.json"), (".json", "safetensors")])
+def test_a_repository_that_lacks_the_model(files, tmp_path, kept, missing):
+    some = {name: body for name, body in files.items() if kept and name.endswith(kept)}
+    with mirror(some | {"README.md": b"Soon."}) as (url, _):
+        result = run("serve", "owner/tiny", "--port", "0", env=environment(tmp_path, HF_ENDPOINT=url))
+    assert "error[model-not-found]" in result.stderr
+    assert missing in result.stderr
 
 
 def test_modelscope(files, tmp_path):

@@ -1,9 +1,9 @@
 """Downloads from the Hugging Face hub or a mirror of it, and falls back on the cache when neither answers."""
 
 import errno
-import glob
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ CODE_FILES = ["*.py", *VOCABULARY_FILES]
 WEIGHT_FILES = ["*.safetensors"]
 DUPLICATES = ["*/*", "consolidated*"]  # other frameworks' copies of the same weights
 ANSWER_SECONDS = 10
+DOWNLOADS_AT_ONCE = 8
 
 
 Answer = TypeVar("Answer")
@@ -78,7 +79,7 @@ class Hub:
         from huggingface_hub import HfApi
 
         def listed() -> dict[str, int]:
-            tree = HfApi(token=self._token).list_repo_tree(self._repository, revision=self._info.sha, recursive=True)
+            tree = HfApi(token=self._token).list_repo_tree(self._repository, revision=self._revision, recursive=True)
             return {item.path: getattr(item, "size", 0) for item in tree}
 
         return self._ask(listed, lambda: {name: (self._cached([]) / name).stat().st_size for name in self.names()})
@@ -112,7 +113,7 @@ class Hub:
 
         def download() -> Path:
             names = wanted(self._listed(), patterns)
-            return self._current_copy(names) or self._snapshot([glob.escape(name) for name in names])
+            return self._current_copy(names) or self._download(names)
 
         return self._ask(download, lambda: self._cached(patterns))
 
@@ -124,33 +125,51 @@ class Hub:
         is_whole = found and all(isinstance(path, str) for path in found)
         return Path(str(found[0])).parents[names[0].count("/")] if is_whole else None
 
-    def _snapshot(self, patterns: list[str], offline: bool = False) -> Path:
-        from huggingface_hub import snapshot_download
+    def _download(self, names: list[str]) -> Path:
+        """File by file, since snapshot_download needs a listing of the commit, which some mirrors do not have."""
+        from huggingface_hub import hf_hub_download
 
-        folder = snapshot_download(
-            self._repository,
-            revision=self._revision,
-            cache_dir=self._cache,
-            token=self._token,
-            allow_patterns=patterns,
-            ignore_patterns=ignored(patterns),
-            local_files_only=offline,
-        )
-        return Path(folder)
+        def download(name: str, revision: str | None) -> Path:
+            path = hf_hub_download(self._repository, name, revision=revision, cache_dir=self._cache, token=self._token)
+            return Path(path).parents[name.count("/")]
+
+        if not names:
+            return Path(self._repository)  # no such folder, so each file is found missing
+        # The first, small one records the revision's commit for offline starts. The others must be of that commit.
+        first, *others = sorted(names, key=lambda name: name.endswith((".safetensors", ".gguf")))
+        folder = download(first, self._revision)
+        with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(lambda name: download(name, folder.name), others))
+        return folder
 
     def _cached(self, patterns: list[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
         try:
-            return self._snapshot(patterns, offline=True)
+            snapshot = snapshot_download(
+                self._repository,
+                revision=self._revision,
+                cache_dir=self._cache,
+                allow_patterns=patterns,
+                ignore_patterns=ignored(patterns),
+                local_files_only=True,
+            )
         except (OSError, ValueError) as error:
-            reason = self._unreachable or "HF_HUB_OFFLINE is set"
-            raise StartError(
-                Cause.HUB_ACCESS,
-                f"{self._repository} is not a local folder, is not whole in the cache, and cannot be downloaded: "
-                f"{reason}.",
-                "check the network and any proxy settings" if self._unreachable else "unset HF_HUB_OFFLINE",
-                "or set HF_ENDPOINT to a mirror, or VLLM_USE_MODELSCOPE=true",
-                "or download the model elsewhere and pass its folder",
-            ) from error
+            raise self._not_cached() from error
+        folder, weights = Path(snapshot), [own for own in patterns if own.endswith(".safetensors")]
+        if weights and not wanted(names_in(folder), weights):  # as after `firstlight plan`
+            raise self._not_cached()
+        return folder
+
+    def _not_cached(self) -> StartError:
+        reason = self._unreachable or "HF_HUB_OFFLINE is set"
+        return StartError(
+            Cause.HUB_ACCESS,
+            f"{self._repository} is not a local folder, is not whole in the cache, and cannot be downloaded: {reason}.",
+            "check the network and any proxy settings" if self._unreachable else "unset HF_HUB_OFFLINE",
+            "or set HF_ENDPOINT to a mirror, or VLLM_USE_MODELSCOPE=true",
+            "or download the model elsewhere and pass its folder",
+        )
 
     def _explain(self, repository: str, revision: str | None, error: Exception) -> str:
         """Raises where the hub's answer is final. Otherwise says what it did."""
