@@ -169,7 +169,6 @@ def test_gemma_4_refuses_a_picture_and_says_why(family):
         ("qwen3.5 text", "output_gate_type", "sigmoid"),
         ("qwen3.5 text", "hidden_act", "mish"),
         ("qwen3.5 text", "layer_types", [SLIDING, FULL] * 2),
-        ("gemma3 text", "use_bidirectional_attention", True),
         ("gemma3 text", "attn_logit_softcapping", 50),
         ("gemma4 unified", "use_bidirectional_attention", "all"),
         ("gemma4 unified", "attn_logit_softcapping", 50),
@@ -183,3 +182,8 @@ def test_gemma_4_refuses_a_picture_and_says_why(family):
 def test_a_setting_that_is_not_honoured_is_refused_by_name(family, name, key, value):
     with pytest.raises(StartError, match=key):
         LLM(family(name), hf_overrides={key: value})
+
+
+def test_a_gemma_3_that_attends_both_ways_does_not_generate(family):
+    with pytest.raises(StartError, match="use_bidirectional_attention"):
+        LLM(family("gemma3 text"), hf_overrides={"use_bidirectional_attention": True}, runner="generate")

@@ -31,9 +31,10 @@ def _named(model: str, word: str) -> bool:
     return bool(re.search(rf"(?<![a-z]){word}(?![a-z])", Path(model.partition(":")[0]).name.lower()))
 
 
-def attends_both_ways(config: Config) -> bool:
-    text = config.text.values
-    return text.get("is_causal") is False or text.get("use_bidirectional_attention") in (True, "all")
+def bidirectional_setting(config: Config) -> str | None:
+    """The key that lets tokens attend to later ones, if one does."""
+    values: dict[str, list[object]] = {"is_causal": [False], "use_bidirectional_attention": [True, "all"]}
+    return next((key for key, own in values.items() if config.text.values.get(key) in own), None)
 
 
 def _is_embedder(architecture: str, config: Config) -> bool:
@@ -55,7 +56,8 @@ def _cannot_generate(config: Config) -> str | None:
         return f"its architecture is {named[0]}"
     if not named and config.get("model_type", "") in ENCODERS:
         return f"its model_type is {config.get('model_type', '')}"
-    return "its tokens attend to later ones" if attends_both_ways(config) else None
+    key = bidirectional_setting(config)
+    return key and f"its tokens attend to later ones, by {key} in its config"
 
 
 def _activation(declared: Activation | None, config: Config, labels: int) -> Activation:

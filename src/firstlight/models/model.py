@@ -6,7 +6,7 @@ from firstlight.backends.backend import Target
 from firstlight.backends.chains import has_fused_kernel
 from firstlight.checkpoint.contents import Checkpoint
 from firstlight.checkpoint.files import Json
-from firstlight.checkpoint.purpose import attends_both_ways
+from firstlight.checkpoint.purpose import bidirectional_setting
 from firstlight.config.lora import LoraLimits
 from firstlight.errors import Cause, StartError
 from firstlight.ir.ops import Inject
@@ -86,7 +86,7 @@ class Model:
 
     def _build_head(self, source: Source) -> PoolingHead | None:
         if not (pooler := source.pooler):
-            if not self.network.generates or attends_both_ways(source.config):
+            if not self.network.generates or bidirectional_setting(source.config):
                 message = f"{architecture_title(source.config)} embeds or scores, and cannot generate text."
                 raise StartError(Cause.ARCHITECTURE_UNSUPPORTED, message, "choose a model that generates")
             return None

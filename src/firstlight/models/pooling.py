@@ -6,7 +6,7 @@ import numpy as np
 
 from firstlight.checkpoint.contents import Checkpoint
 from firstlight.checkpoint.pooler import CLS, LAST, Pooler, SavedDense, SavedLayer
-from firstlight.checkpoint.purpose import attends_both_ways
+from firstlight.checkpoint.purpose import bidirectional_setting
 from firstlight.errors import Cause, StartError
 from firstlight.ir.activations import IDENTITY, Activation, Function
 from firstlight.ir.floats import Array
@@ -65,7 +65,7 @@ class PoolingHead:
         reply, model = pooler.reply, network.language_model(builder)
         self.layers: list[HeadLayer] = []
         self.modes, self.pools_instruction = pooler.modes, pooler.pools_instruction
-        self.causal = network.generates and not attends_both_ways(source.config)
+        self.causal = network.generates and not bidirectional_setting(source.config)
         if reply.task == "classify" and not pooler.dense:
             by_token = pooler.answer_words or reply.answers
             head = _answer_head(network, model, reply.answers) if by_token else network.classifier(model, reply.width)

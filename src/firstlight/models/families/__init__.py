@@ -4,6 +4,7 @@ import importlib
 import re
 
 from firstlight.checkpoint.config import Config
+from firstlight.checkpoint.purpose import bidirectional_setting
 from firstlight.errors import Cause, StartError
 from firstlight.models.layers.family import Family
 
@@ -60,6 +61,8 @@ def has_family(config: Config) -> bool:
 def check_pools(config: Config) -> None:
     if _FILES.get(_architecture(config) or "") not in POOLING_FAMILIES:
         message = f"firstlight does not embed or score with this model's architecture: {architecture_title(config)}."
+        if key := bidirectional_setting(config):
+            message += f" It cannot generate text either, since {key} in its config lets tokens attend to later ones."
         known = "BERT, DistilBERT, RoBERTa, XLM-RoBERTa, ModernBERT, Qwen2, Qwen3, Qwen3.5, Llama, Mistral or Gemma 3"
         raise StartError(Cause.ARCHITECTURE_UNSUPPORTED, message, f"choose a model that is built on {known}")
 
