@@ -15,6 +15,10 @@ from firstlight.ir.floats import BFLOAT16, Array
 from firstlight.ir.weights import GROUP_UNIT
 
 
+def _structures(kind: Any, count: int, arena: Arena) -> Any:
+    return (kind * count).from_buffer(arena.zeros((count * ctypes.sizeof(kind),), np.uint8))
+
+
 def _pack(weights: Array, width: int, run: int, arena: Arena) -> int:
     """From [outputs][depth] to [outputs / width][depth / run][width][run]."""
     runs = np.ascontiguousarray(weights).view(f"u{2 * run}").reshape(len(weights) // width, width, -1).swapaxes(1, 2)
@@ -56,7 +60,7 @@ def _factors(spec: Adapters, each: list[Factors | None], arena: Arena) -> Any:
     places, strips = output_places([len(part.rows) for part in spec.parts], spec.gated)
     panels, width = -(-strips * STRIP // PANEL), round_up(max(own.stop for own in ranges), STRIP)
     stretches = _stretches(spec, ranges, places, panels)
-    described = arena.zeros((len(stretches) * ctypes.sizeof(layouts.FlStretch),), np.uint8).ctypes.data
+    table = _structures(layouts.FlStretch, len(stretches), arena)
     scales = arena.zeros((width,), np.float32)
     down = np.zeros((width, round_up(spec.inputs, GROUP_UNIT)), BFLOAT16)
     up = np.zeros((panels * PANEL, width), BFLOAT16)
@@ -65,8 +69,9 @@ def _factors(spec: Adapters, each: list[Factors | None], arena: Arena) -> Any:
             down[ranks.start :][: own.rank, : spec.inputs], scales[ranks.start : ranks.stop] = own.down, own.scale
             first = 0 if spec.gated else ranks.start
             up[rows, first : first + own.rank] = own.up
-    packed = layouts.FlFactors(_pack(down, STRIP, 4, arena), scales.ctypes.data, described, width // STRIP)
-    table = (layouts.FlStretch * len(stretches)).from_address(described)
+    packed = layouts.FlFactors(
+        _pack(down, STRIP, 4, arena), scales.ctypes.data, ctypes.addressof(table), width // STRIP
+    )
     for number, (first, end, ranks) in enumerate(stretches):
         weights = _pack(up[first * PANEL : end * PANEL, ranks.start : ranks.stop], PANEL, 2, arena) if ranks else None
         starts = [own.start // RANK_UNIT for own in (ranges if spec.gated else [ranks] * 2)]
@@ -77,12 +82,13 @@ def _factors(spec: Adapters, each: list[Factors | None], arena: Arena) -> Any:
 class AdapterTables:
     """Each op's factors, by slot. An adapter takes only the memory that its own ranks and modules need."""
 
-    def __init__(self) -> None:
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
         self._tables: dict[Adapters, Any] = {}
         self._arenas: dict[int, Arena] = {}
 
     def argument(self, spec: Adapters) -> Any:
-        self._tables[spec] = table = (layouts.FlFactors * (spec.count + 1))()
+        self._tables[spec] = table = _structures(layouts.FlFactors, spec.count + 1, self._arena)
         for order in spec.preloaded:
             self._fill(spec, order)
         return layouts.FlAdapters(ctypes.addressof(table))

@@ -59,7 +59,7 @@ class Tape:
         self._weights = SpreadArena(self._placement) if len(self._placement.nodes) > 1 else self._arena
         packer = Packer(self._pool, self._weights, advance, target.int8_inputs)
         self._process_group, self._arguments = process_group, list[ctypes.Structure]()
-        self._adapters = AdapterTables()
+        self._adapters = AdapterTables(self._arena)
         self._parts: list[Any] = []  # runs of native ops, cut wherever Python has to act
         active = [op for op in program.ops if not isinstance(op, ops.Slice)]
         self.native_ops = list(filter(self._is_native, active))
