@@ -8,7 +8,6 @@ from firstlight.config.structure import StructuredOutputsParams
 from firstlight.errors import RequestError
 from firstlight.frontend.grammars.matcher import TRIALS, Grammar
 from firstlight.frontend.grammars.service import GrammarService, State
-from firstlight.frontend.grammars.structural_tags import TagGrammar
 from firstlight.frontend.json_grammar import schema_grammar
 from firstlight.frontend.parsers.lark import BUILT_BYTES, LarkBuilder
 from firstlight.frontend.sandbox.queues import Owner, Sandbox
@@ -41,6 +40,8 @@ class GrammarCompiler:
             limits.check_limit(sum(map(len, structure.choice)), limits.GRAMMAR_BYTES, "bytes of choices", FIELD)
             return "start: " + " | ".join(json.dumps(item, ensure_ascii=False) for item in structure.choice)
         if structure.structural_tag is not None:
+            from firstlight.frontend.grammars.structural_tags import TagGrammar  # `LLM` starts without msgspec
+
             lark = LarkBuilder(self.special_token, FIELD)
             return TagGrammar(lark, structure, self.source_of, self._tokenizer.token_id).grammar()
         return schema_grammar(structure)
